@@ -55,7 +55,7 @@ pub use means::decimal_mean;
 pub use native::Risk;
 pub use only::ONLY;
 pub use patterns::LIKE_PATTERN;
-pub use risk::{as_tentative, risk, risk_of_root, tentative};
+pub use risk::{as_tentative, is_parameter_value, risk, risk_of_root, tentative};
 pub use script::script;
 pub use usable::Usable;
 

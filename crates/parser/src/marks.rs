@@ -238,7 +238,9 @@ fn awaits_operand(before: &Tokens) -> bool {
 
 /// Respells a clause of an as-of join. Its words are ordinary names anywhere else.
 fn clause(before: &Tokens, rest: &Tokens) -> Result<Respelled> {
-    use Token::{LParen, Minus, Number, Placeholder, RParen, SingleQuotedString, Word};
+    use Token::{
+        HexStringLiteral, LParen, Minus, Number, Placeholder, RParen, SingleQuotedString, Word,
+    };
     let span = rest[0].span;
     if says(rest, "MATCH_CONDITION (") && follows_asof(before) {
         return Ok(Some((1, spell("JOIN #", MATCH_CONDITION, &[], span))));
@@ -247,7 +249,10 @@ fn clause(before: &Tokens, rest: &Tokens) -> Result<Respelled> {
     let name = [LATEST_BY, MAX_AGE, WITHIN, "using"].into_iter().find(|name| says(rest, name));
     let Some(name) = name.filter(|_| !says(rest, "USING (")) else { return Ok(None) };
     let is_value = |token: &Token| {
-        matches!(token, Word(_) | Number(..) | SingleQuotedString(_) | Placeholder(_))
+        matches!(
+            token,
+            Word(_) | Number(..) | SingleQuotedString(_) | HexStringLiteral(_) | Placeholder(_)
+        )
     };
     let is_operand = awaits_operand(before)
         || (name == WITHIN && says_any(&rest[1..], &FOLLOW_OPERANDS))

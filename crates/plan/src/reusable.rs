@@ -12,7 +12,7 @@ use datafusion_expr::utils::split_conjunction_owned;
 use datafusion_expr::{Expr, LogicalPlan, TableScan, TableSource, lit};
 use datafusion_optimizer::simplify_expressions::{ExprSimplifier, SimplifyExpressions};
 use datafusion_optimizer::{OptimizerContext, OptimizerRule};
-use thence_functions::{OPTIONS, is_volatile};
+use thence_functions::{OPTIONS, is_parameter_value, is_volatile};
 use thence_parser::{Literal, literal_index};
 
 use crate::bind::Bound;
@@ -195,20 +195,7 @@ fn unsuitable() -> datafusion_common::DataFusionError {
 
 /// If `term` is a constant with placeholders in it, replaces it with its value.
 fn fill_constant(term: Expr, values: &[Option<Literal>]) -> DataFusionResult<Transformed<Expr>> {
-    use Expr::{BinaryExpr, Cast, Negative, Placeholder, ScalarFunction, TryCast};
-    let varies = |part: &Expr| {
-        Ok(!matches!(
-            part,
-            Expr::Literal(..)
-                | Placeholder(_)
-                | Cast(_)
-                | TryCast(_)
-                | Negative(_)
-                | BinaryExpr(_)
-                | ScalarFunction(_)
-        ))
-    };
-    if term.exists(varies)? || !term.exists(|part| Ok(matches!(part, Placeholder(_))))? {
+    if !is_parameter_value(&term) {
         return Ok(Transformed::no(term));
     }
     let simplifier = || {
@@ -220,7 +207,7 @@ fn fill_constant(term: Expr, values: &[Option<Literal>]) -> DataFusionResult<Tra
     // Each step is checked, since `coalesce` could hide a cast that the binder would have refused.
     let evaluate = |part: Expr| {
         let value = match part {
-            Placeholder(placeholder) => {
+            Expr::Placeholder(placeholder) => {
                 let index = literal_index(&placeholder.id);
                 let literal = index.and_then(|index| values.get(index)?.as_ref());
                 lit(scalar(literal.ok_or_else(unsuitable)?))
