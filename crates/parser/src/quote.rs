@@ -1,6 +1,6 @@
 //! A script's text, and quotations from it that can be shown long after it was parsed.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan};
 use thence_error::{Error, Position};
@@ -21,6 +21,8 @@ pub struct ScriptText {
     pub folder: Option<std::path::PathBuf>,
     /// Each parameter's span, and its value as SQL.
     pub values: Vec<(Span, String)>,
+    /// The tokens of `text`, kept from the first quote since a proof may have thousands.
+    pub tokens: OnceLock<Vec<TokenWithSpan>>,
 }
 
 impl ScriptText {
@@ -100,7 +102,7 @@ impl Quote {
     /// Returns the span widened to the whole expression. sqlparser's spans leave out closing
     /// parentheses and the clauses after a call.
     fn whole(&self) -> Span {
-        let tokens = tokenize(&self.text.text).unwrap_or_default();
+        let tokens = self.text.tokens.get_or_init(|| tokenize(&self.text.text).unwrap_or_default());
         let mut first = tokens.partition_point(|token| token.span.start < self.span.start);
         if self.span.start.line == 0 || first == tokens.len() {
             let string = self.string.clone().map(Token::SingleQuotedString);

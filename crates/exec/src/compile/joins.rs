@@ -110,7 +110,13 @@ impl Compiler<'_> {
             .iter()
             .map(KeyPair::to_string)
             .chain(condition.iter().map(|condition| texts([condition])));
-        let label = format!("{kind} join: {}", tests.collect::<Vec<_>>().join(" AND "));
+        let words = match kind {
+            JoinType::LeftSemi => "Semi".to_owned(),
+            JoinType::LeftAnti => "Anti".to_owned(),
+            JoinType::LeftMark => "Mark".to_owned(),
+            other => other.to_string(),
+        };
+        let label = format!("{words} join: {}", tests.collect::<Vec<_>>().join(" AND "));
 
         let both = join.left.schema().join(join.right.schema()).map_df_err()?;
         let condition = condition.map(|condition| self.condition(&condition, &both)).transpose()?;
