@@ -22,15 +22,8 @@ use std::{fs, io};
 
 use thence_error::{Error, ErrorKind, Result};
 use thence_storage::{Location, Mirror, Scratch, is_conflict};
-use thence_store::envelope::{Envelope, encode};
 
-use crate::state::{Restoring, Saving};
-
-pub const ENVELOPE: Envelope = Envelope {
-    kind: "checkpoint",
-    version: "2",
-    cure: "put back a copy, or start afresh with an empty folder",
-};
+use crate::state::{Restoring, Saving, sealed};
 
 pub const JOB: &str = "job";
 pub const STATE: &str = "state";
@@ -73,12 +66,6 @@ fn failed(doing: &'static str, path: &Path) -> impl Fn(io::Error) -> Error + use
 fn taken() -> Error {
     Error::new(ErrorKind::Usage, "another process is running from this checkpoint")
         .help("stop it, or give this job a folder of its own")
-}
-
-/// Encodes a state as the bytes of a checkpoint file.
-pub fn sealed(Saving(batches): Saving) -> Result<Vec<u8>> {
-    let mut body = Vec::new();
-    batches.iter().try_for_each(|batch| encode(batch, &mut body)).map(|()| ENVELOPE.seal(&body))
 }
 
 /// Makes a rename or a new file in this folder durable.

@@ -11,7 +11,7 @@ use thence_error::Result;
 use thence_exec::{Batch, Lineage, Node, QueryContext, record, with_types};
 use thence_kernels::NO_WATERMARK;
 
-use crate::sources::Trace;
+use crate::origin::Trace;
 
 /// A batch of rows that passes from one stream operator to the next.
 #[derive(Clone)]

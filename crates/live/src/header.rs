@@ -13,7 +13,7 @@ use crate::chunk::Chunk;
 use crate::identity::{Description, InputKind};
 use crate::operators::sequence::Sequence;
 use crate::operators::{Lane, each};
-use crate::run::Report;
+use crate::report::Report;
 use crate::sinks::Written;
 use crate::state::{Restoring, Saving, Version, checkpoint_mismatch};
 

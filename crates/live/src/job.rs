@@ -22,18 +22,20 @@ use thence_store::Table;
 use crate::checkpoint::{Folder, JOB, NEXT, STATE};
 use crate::chunk::Chunk;
 use crate::header::{Header, Saved};
-use crate::identity::succession::{Earlier, Inheritance, Successor};
 use crate::identity::{Description, Loads, now, resolved};
+use crate::notify::Notify;
 use crate::operators::watermark::Idleness;
 use crate::operators::{Lane, StreamContext};
 use crate::options::Options;
-use crate::outputs::{Outputs, Results};
+use crate::outputs::{Outputs, RETRACT, Results};
 use crate::planner::{Found, Planner};
-use crate::run::{Report, Run};
+use crate::report::Report;
+use crate::run::Run;
 use crate::shard::Shard;
 use crate::sinks::{Committed, Output, TableSink, TopicSink};
-use crate::sources::{Heads, Notify, wakeup_channel};
+use crate::sources::{Heads, wakeup_channel};
 use crate::state::{Restoring, Saving, Version, checkpoint_mismatch};
+use crate::succession::{Earlier, Inheritance, Successor};
 use crate::topic_address::Address;
 
 /// The default times between checkpoints, and between commits to a table, whose rows are invisible
@@ -84,7 +86,7 @@ fn schema_of(plan: &LogicalPlan, retracts: bool) -> SchemaRef {
         };
         Field::new(field.name(), data_type, true)
     };
-    let retract = retracts.then(|| Field::new(crate::RETRACT, DataType::Boolean, true));
+    let retract = retracts.then(|| Field::new(RETRACT, DataType::Boolean, true));
     Arc::new(Schema::new(
         plan.schema().fields().iter().map(field).chain(retract).collect::<Vec<_>>(),
     ))

@@ -15,7 +15,7 @@ use rdkafka::{ClientConfig, ClientContext};
 use thence_error::{Error, ErrorCode, ErrorKind, Result, lock};
 use thence_runtime::cancellation::cancelled;
 
-use crate::sources::Notify;
+use crate::notify::Notify;
 use crate::topic_address::Address;
 
 pub use self::description::{Description, TopicId, describe};

@@ -29,23 +29,25 @@ mod identity;
 mod job;
 #[cfg(feature = "kafka")]
 mod kafka;
+mod notify;
 mod operators;
 mod options;
+mod origin;
 mod outputs;
 mod planner;
+mod report;
 mod request;
 mod run;
 mod shard;
 mod sinks;
 mod sources;
 mod state;
+mod succession;
 mod topic_address;
 
 pub use job::StreamJob;
 pub use options::{Options, Pipeline, duration};
+pub use outputs::RETRACT;
+pub use report::Report;
 pub use request::{GivenOptions, LatePolicy, ReplacedPolicy, StreamScript, omissions};
-pub use run::Report;
 pub use sinks::Output;
-
-/// The column that is true in a row that withdraws an earlier one.
-pub const RETRACT: &str = "_retract";

@@ -13,9 +13,13 @@ use thence_files::output::{WriteOptions, to_text};
 use crate::chunk::Chunk;
 use crate::operators::StreamContext;
 use crate::options::Options;
+use crate::origin::EXTRA_COLUMNS;
 use crate::sinks;
 use crate::sinks::{Committed, Output, Sink, SinkContext, TableSink, TopicSink, Written, named};
-use crate::sources::{EXTRA_COLUMNS, Heads};
+use crate::sources::Heads;
+
+/// The column that is true in a row that withdraws an earlier one.
+pub const RETRACT: &str = "_retract";
 
 pub enum Results {
     Sink(Box<dyn Sink>),

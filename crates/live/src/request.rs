@@ -13,10 +13,10 @@ use thence_parser::Statement;
 use thence_runtime::quantities::count;
 
 use crate::job::StreamJob;
+use crate::notify::Notify;
 use crate::options::Options;
-use crate::run::Report;
+use crate::report::Report;
 use crate::sinks::Output;
-use crate::sources::Notify;
 
 /// What to do at a row that comes after its watermark.
 #[derive(Clone, Copy, PartialEq, Eq, strum::EnumIter, strum::EnumString, strum::IntoStaticStr)]

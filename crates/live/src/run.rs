@@ -16,6 +16,7 @@ use crate::header::Header;
 use crate::identity::start_again;
 use crate::operators::{Lane, Pulled, StreamContext, each};
 use crate::outputs::Outputs;
+use crate::report::Report;
 use crate::sources::{Heads, Topics, Wakeups};
 
 /// How often an idle job wakes to check for a signal or a time-out.
@@ -26,17 +27,6 @@ const MEASURING_GAP: Duration = Duration::from_millis(500);
 const CHECKPOINT_SHARE: u32 = 10;
 /// The most distinct notices that the operators can show in a run. Each is shown once.
 const MAX_NOTICES: usize = 1_000;
-
-/// A job's row counts, summed over all its runs.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Report {
-    pub read: u64,
-    pub written: u64,
-    pub late: u64,
-    pub rejected: u64,
-    /// True if the input has ended, and false if the job was stopped first.
-    pub has_ended: bool,
-}
 
 /// One run of a planned job: its operators, its outputs and its checkpoint folder.
 pub struct Run<'j> {

@@ -21,7 +21,6 @@ use thence_plan::logical;
 use thence_plan::logical::{AsOf, Triggered, Watermarked};
 
 use crate::operators::{Lane, Operator, Pulled, StreamContext, chunk};
-use crate::planner::file_of;
 
 /// The most keys that are remembered with their partitions.
 const MAX_KEYS: usize = 1 << 20;
@@ -124,7 +123,9 @@ impl Shard {
     /// Checks that no step of `plan` combines rows of different keys, and returns where the key is
     /// in its output. Returns `None` for a plan with no topic, which every shard computes whole.
     fn confine(&mut self, plan: &LogicalPlan) -> Result<Option<Keyed>> {
-        if let Some(file) = file_of(plan) {
+        if let LogicalPlan::TableScan(scan) = plan
+            && let Some(file) = FileTable::of(scan)
+        {
             let key = &file.request.topic.key;
             let part = |field: &arrow::datatypes::FieldRef| {
                 key.iter().position(|name| name.eq_ignore_ascii_case(field.name()))

@@ -8,9 +8,13 @@ use datafusion_common::ScalarValue;
 use thence_error::{Error, ErrorKind, Result, Setting, message};
 use thence_exec::{record, with_types};
 use thence_functions::MapDataFusionError;
-use thence_store::envelope::decode_all;
+use thence_store::envelope::{Envelope, decode_all, encode};
 
-use crate::checkpoint::ENVELOPE;
+pub const ENVELOPE: Envelope = Envelope {
+    kind: "checkpoint",
+    version: "2",
+    cure: "put back a copy, or start afresh with an empty folder",
+};
 
 /// A state that is being written, as a sequence of batches.
 #[derive(Default)]
@@ -74,6 +78,12 @@ impl Saving {
         self.0.push(table(&rows.into_iter().collect::<Vec<_>>())?);
         Ok(())
     }
+}
+
+/// Encodes a state as the bytes of a checkpoint file.
+pub fn sealed(Saving(batches): Saving) -> Result<Vec<u8>> {
+    let mut body = Vec::new();
+    batches.iter().try_for_each(|batch| encode(batch, &mut body)).map(|()| ENVELOPE.seal(&body))
 }
 
 pub fn table(rows: &[impl AsRef<[ScalarValue]>]) -> Result<RecordBatch> {

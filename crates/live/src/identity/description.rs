@@ -12,8 +12,7 @@ use thence_plan::file_table::{FileTable, Flow};
 use thence_plan::snapshot::Snapshot;
 use thence_runtime::Resources;
 
-use super::{is_pattern, resolved, start_again};
-use crate::sources::sight;
+use super::{is_pattern, resolved, sight, start_again};
 use crate::topic_address::Address;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -31,11 +30,11 @@ pub enum InputKind {
 pub struct Input {
     pub kind: InputKind,
     /// The input's files, folders and patterns, [resolved].
-    pub(super) paths: Vec<String>,
+    pub paths: Vec<String>,
     /// The names of the input's tables, topic or pipe.
-    pub(super) names: Vec<String>,
+    pub names: Vec<String>,
     #[serde(skip)]
-    pub(super) files: Vec<FileTable>,
+    pub files: Vec<FileTable>,
 }
 
 /// What a checkpoint records about its job, so that a later run can tell whether to resume from it.

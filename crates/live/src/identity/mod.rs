@@ -15,18 +15,19 @@
 //!
 //! The [ledger](Ledger) has a record for each file, and [`matching`] pairs the records with the
 //! files that are there now. Rows that come from no file, such as a table's, are known by a
-//! [digest](RowDigest). [`succession`] says which earlier job has read the same inputs.
+//! [digest](RowDigest). [`succession`](crate::succession) says which earlier job has read the same
+//! inputs.
 
 mod description;
 mod digest;
 mod fingerprint;
 mod handle;
 mod ledger;
+mod listing;
 mod loads;
 pub mod matching;
 mod search;
 mod stamp;
-pub mod succession;
 
 use thence_error::{Error, ErrorKind, Message, Setting, message};
 
@@ -35,8 +36,9 @@ pub use self::digest::{RowDigest, Taken};
 pub use self::fingerprint::{Fingerprint, HEAD_BYTES};
 pub use self::handle::{Handle, Handles, Sighting, TAIL_BYTES, raced};
 pub use self::ledger::{Changes, FileId, Ledger, Record, Whereabouts, first_format_marks};
+pub use self::listing::sight;
 pub use self::loads::Loads;
-pub use self::search::{Root, is_pattern, resolved};
+pub use self::search::{Root, is_pattern, relocated, resolved};
 pub use self::stamp::{Stamp, now};
 
 /// Returns the cure for a job that cannot resume.

@@ -13,7 +13,7 @@ use thence_kernels::{NO_WATERMARK, Step, Tick};
 
 use super::{Lane, Operator, Pulled, StreamContext};
 use crate::chunk::{Chunk, split, turns};
-use crate::planner::Floor;
+use crate::operators::floor::Floor;
 use crate::state::{Restoring, Saving};
 
 /// A store of the right rows that can still be a left row's match.

@@ -18,7 +18,7 @@ use thence_kernels::calendar::SECOND;
 
 use super::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::chunk::{Chunk, Marks};
-use crate::planner::{Base, Floor};
+use crate::operators::floor::{Base, Floor};
 
 /// The operator that drops a lane's late rows, or fails the job at the first.
 pub struct Late {

@@ -5,6 +5,7 @@ pub mod aggregate;
 pub mod asof;
 pub mod best;
 pub mod counting;
+pub mod floor;
 pub mod gather;
 pub mod history;
 pub mod late;

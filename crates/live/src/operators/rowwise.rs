@@ -10,7 +10,7 @@ use thence_functions::{exactly, ticks};
 
 use super::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::chunk::{Chunk, Marks};
-use crate::planner::Floor;
+use crate::operators::floor::Floor;
 use crate::state::{Restoring, Saving};
 
 /// An operator that transforms each chunk independently of the others.

@@ -28,14 +28,13 @@ use self::stream::{Stream, refusal};
 use self::times::Timed;
 use crate::identity::{Input, InputKind, Lookup};
 use crate::operators::Lane;
+use crate::operators::floor::Base;
 use crate::operators::gather::Gather;
 use crate::operators::rowwise::{Limit, Map};
 use crate::operators::watermark::{Marker, Partition};
 use crate::shard::Shard;
 use crate::sources;
 use crate::sources::{Decoder, Heads, Waker};
-
-pub use self::times::{Base, Floor};
 
 /// Builds the stream operators for one logical plan.
 pub struct Planner<'p> {
@@ -70,9 +69,9 @@ pub struct Found {
     is_overridden: bool,
 }
 
-pub fn file_of(plan: &LogicalPlan) -> Option<&FileTable> {
+fn file_of(plan: &LogicalPlan) -> Option<&FileTable> {
     let LogicalPlan::TableScan(scan) = plan else { return None };
-    (scan.source.as_ref() as &dyn std::any::Any).downcast_ref()
+    FileTable::of(scan)
 }
 
 fn has(plan: &LogicalPlan, test: impl Fn(&LogicalPlan) -> bool) -> bool {

@@ -6,8 +6,9 @@ use datafusion_expr::Expr;
 use thence_error::{Error, ErrorKind, Result};
 use thence_plan::logical::Triggers;
 
-use super::times::{Base, Timed};
+use super::times::Timed;
 use crate::operators::Lane;
+use crate::operators::floor::Base;
 use crate::operators::late::Late;
 use crate::operators::rowwise::{Interleave, Map};
 use crate::operators::sequence::Sequence;

@@ -3,33 +3,20 @@
 //! A watermark is on one column, the *base*. Any function of it that never falls, such as
 //! `window_end` or `ts + INTERVAL '1s'`, has a watermark too: the function of the base's.
 
-use std::sync::Arc;
-
-use arrow::array::{Array, Int64Array};
-use arrow::buffer::ScalarBuffer;
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::expr::ScalarFunction;
 use datafusion_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, col, lit};
 use thence_error::Result;
-use thence_exec::{Batch, Expression};
+use thence_exec::Expression;
 use thence_functions::types::{is_calendar, is_time, zone_of};
-use thence_functions::{
-    EARLIER, IDENTITY, LATER, MapDataFusionError, WINDOW_END, WINDOW_START, ticks,
-};
+use thence_functions::{EARLIER, IDENTITY, LATER, MapDataFusionError, WINDOW_END, WINDOW_START};
 use thence_kernels::calendar::SECOND;
-use thence_kernels::{NO_WATERMARK, Pace};
+
+use crate::operators::floor::{Base, Floor};
 
 const BASE: &str = "base";
-
-/// The column that a stream's watermark is on.
-#[derive(Clone)]
-pub struct Base {
-    pub name: String,
-    pub data_type: DataType,
-    pub pace: Pace,
-}
 
 /// How a column follows the base column, from which its watermark is derived.
 #[derive(Clone, PartialEq)]
@@ -227,41 +214,7 @@ impl Timed {
         let expression = (self.floor != col(BASE))
             .then(|| Expression::new(self.floor.clone(), &schema))
             .transpose()?;
-        Ok(Floor(expression.map(|expression| Arc::new((expression, base.data_type.clone())))))
-    }
-}
-
-/// Maps the base's watermarks to another column's. With no expression they are the same.
-#[derive(Clone)]
-pub struct Floor(Option<Arc<(Expression, DataType)>>);
-
-impl Floor {
-    pub fn of(&self, watermarks: &ScalarBuffer<i64>) -> Result<ScalarBuffer<i64>> {
-        let Some((expression, base)) = self.0.as_deref() else { return Ok(watermarks.clone()) };
-        let times = match watermarks.contains(&NO_WATERMARK) {
-            true => watermarks
-                .iter()
-                .map(|&watermark| (watermark != NO_WATERMARK).then_some(watermark))
-                .collect(),
-            false => Int64Array::new(watermarks.clone(), None),
-        };
-        // A watermark that is below all that the type can hold is as good as none.
-        let batch = Batch::new(vec![arrow::compute::cast(&times, base)?], watermarks.len());
-        let floors = ticks(&expression.evaluate(&batch)?)?;
-        Ok(if floors.null_count() == 0 {
-            floors.values().clone()
-        } else {
-            floors.iter().map(|floor| floor.unwrap_or(NO_WATERMARK)).collect()
-        })
-    }
-
-    pub fn at(&self, watermark: i64) -> Result<i64> {
-        // `i64::MAX` stands for a row with no time, which sorts after every time.
-        if self.0.is_none() || watermark == i64::MAX {
-            Ok(watermark)
-        } else {
-            Ok(self.of(&vec![watermark].into())?[0])
-        }
+        Ok(Floor::new(expression, base))
     }
 }
 

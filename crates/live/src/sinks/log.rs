@@ -9,8 +9,9 @@ use std::{fs, io};
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 use thence_error::{Error, ErrorKind, Result, message};
 
-use crate::checkpoint::{ENVELOPE, sync_folder};
+use crate::checkpoint::sync_folder;
 use crate::identity::{Fingerprint, Stamp, start_again};
+use crate::state::ENVELOPE;
 
 /// The extended attribute in which a run records its job and the length that it wrote. A job whose
 /// checkpoint was restored from a copy uses it to recognize the later rows as its output.

@@ -11,8 +11,7 @@ use thence_runtime::batch_bytes;
 use thence_store::{Mark, Table};
 
 use super::Sink;
-use crate::checkpoint::sealed;
-use crate::state::{Restoring, Saving};
+use crate::state::{Restoring, Saving, sealed};
 
 /// A job that has had no row for this long has caught up with its input.
 const CAUGHT_UP: Duration = Duration::from_millis(250);

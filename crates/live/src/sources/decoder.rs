@@ -11,8 +11,8 @@ use thence_files::input::{Part, PartSize, ReadOptions, Table, conform};
 use thence_functions::exactly;
 use thence_plan::file_table::FileTable;
 
-use super::origin::{Origin, Trace};
 use crate::chunk::Chunk;
+use crate::origin::{Origin, Trace};
 
 /// Decodes the parts of one source into the columns that the query reads.
 #[derive(Clone)]

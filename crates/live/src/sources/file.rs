@@ -4,14 +4,12 @@
 //! Text resumes at a byte offset. Any other file is read from its start, skipping the rows already
 //! taken.
 
-use std::time::Duration;
-
 use thence_error::Result;
 use thence_files::input::{Growing, Member, Slice};
 use thence_runtime::Pool;
 
 use super::decoder::{Decoded, Decoder};
-use super::heads::{SAMPLE_BYTES, complete};
+use super::heads::{SAMPLE_BYTES, SETTLED, complete};
 use super::inlet::{Bookmark, Outlet};
 use super::lines::{Cutter, Lines, Offset};
 use super::replay::Replay;
@@ -19,8 +17,6 @@ use crate::chunk::Chunk;
 use crate::identity::{Changes, FileId, Handle, Ledger, Record, changed, raced};
 use crate::state::{Restoring, Saving};
 
-/// A file that has not changed for this long is not in the middle of being written.
-pub const SETTLED: Duration = Duration::from_secs(2);
 /// How much of a text's start is kept, to tell its encoding and to recognize copies of it.
 pub const KEPT_HEAD_BYTES: usize = 64 << 10;
 

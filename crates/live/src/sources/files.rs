@@ -13,19 +13,18 @@ use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 use thence_error::{Error, ErrorKind, Result, Retry, Setting, lock, message};
-use thence_files::input::{Member, listed};
-use thence_plan::file_table::{FileTable, Flow};
+use thence_files::input::Member;
+use thence_plan::file_table::Flow;
 use thence_runtime::cancellation::cancelled;
-use thence_runtime::{Pool, Resources, retry};
+use thence_runtime::{Pool, retry};
 
 use super::decoder::Decoder;
-use super::file::{FileReader, KEPT_HEAD_BYTES, Progress, SETTLED, Terms};
-use super::heads::Heads;
+use super::file::{FileReader, KEPT_HEAD_BYTES, Progress, Terms};
+use super::heads::{Heads, SETTLED};
 use super::{Waker, inlet};
 use crate::identity::matching::{Matched, NewFile, reconcile};
 use crate::identity::{
-    FileId, Handle, Handles, Ledger, Record, Root, Sighting, Whereabouts, now, resolved,
-    start_again,
+    FileId, Handle, Handles, Ledger, Record, Root, Sighting, Whereabouts, now, sight, start_again,
 };
 use crate::operators::Lane;
 
@@ -37,26 +36,6 @@ const COPY_WAIT: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(10);
 /// After a restart, this many of the latest files are opened even if they have nothing new.
 const REOPENED: usize = 4;
-
-/// Returns a source's files with their current metadata. A followed source is listed again, and any
-/// other has the files that it was planned with.
-pub fn sight(file: &FileTable, resources: &Resources) -> Result<Vec<Sighting>> {
-    let listing = match file.flow {
-        Flow::Growing => listed(Path::new(&file.request.path), resources)?,
-        _ => file.table.members().map(Member::located).collect(),
-    };
-    let mut folders = HashMap::<PathBuf, PathBuf>::default();
-    let mut sightings = Vec::with_capacity(listing.len());
-    for located in listing {
-        let folder = located.location.name().parent().unwrap_or(Path::new(""));
-        if !folders.contains_key(folder) {
-            folders.insert(folder.to_owned(), resolved(folder));
-        }
-        let path = folders[folder].join(located.location.name().file_name().unwrap_or_default());
-        sightings.extend(Sighting::of(located, path)?);
-    }
-    Ok(sightings)
-}
 
 struct Files<'f> {
     decoder: &'f Decoder,

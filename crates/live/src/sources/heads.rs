@@ -17,12 +17,13 @@ use thence_plan::file_table::{Flow, Opener, Request};
 use thence_runtime::Pool;
 use thence_runtime::cancellation::cancelled;
 
-use super::Notify;
-use super::file::SETTLED;
 use super::pipe::Pipe;
 use crate::identity::{Stamp, is_pattern};
+use crate::notify::Notify;
 
 pub const SAMPLE_BYTES: usize = 1 << 20;
+/// A file that has not changed for this long is not in the middle of being written.
+pub const SETTLED: Duration = Duration::from_secs(2);
 /// Once a pipe has a row, sampling goes on until the pipe is silent for the first duration, or the
 /// second has passed in all.
 const PATIENCE: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(50)];

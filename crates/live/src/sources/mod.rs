@@ -6,23 +6,20 @@ mod files;
 mod heads;
 mod inlet;
 mod lines;
-mod origin;
 mod pipe;
 mod piped;
 mod replay;
 #[cfg_attr(not(feature = "kafka"), path = "no_topic.rs")]
 mod topic;
 
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
-use thence_error::{Error, Message, Result};
+use thence_error::{Error, Result};
 
 pub use self::decoder::Decoder;
-pub use self::files::{sight, tracked};
+pub use self::files::tracked;
 pub use self::heads::Heads;
-pub use self::origin::{EXTRA_COLUMNS, Trace};
 pub use self::piped::piped;
 pub use self::replay::{computed, replayed, values_of_row};
 pub use self::topic::{TopicLane, Topics};
@@ -50,9 +47,6 @@ impl Wakeups {
         _ = self.0.recv_timeout(timeout);
     }
 }
-
-/// Tells the user something at once, from any thread.
-pub type Notify = Arc<dyn Fn(Message) + Send + Sync>;
 
 pub fn spawn(work: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
     // A thread may compile or walk a plan.

@@ -14,13 +14,12 @@ use thence_error::{Error, ErrorKind, Result, message};
 use thence_files::input::covers;
 use thence_store::Table;
 
-use super::search::{is_pattern, relocated};
-use super::{
-    Description, Input, InputKind, Ledger, Sighting, Taken, first_format_marks, resolved,
-    start_again,
-};
 use crate::header::Saved;
-use crate::sources::{Decoder, sight, values_of_row};
+use crate::identity::{
+    Description, Input, InputKind, Ledger, Sighting, Taken, first_format_marks, is_pattern,
+    relocated, resolved, sight, start_again,
+};
+use crate::sources::{Decoder, values_of_row};
 use crate::state::{Restoring, Version};
 
 /// A stream that has committed to the table.
