@@ -3,7 +3,7 @@
 //! `cargo bench -p thence-files`.
 
 #[allow(dead_code, unused_imports, reason = "only some of the module is timed")]
-#[path = "../src/output/digits.rs"]
+#[path = "../src/cells/digits.rs"]
 mod digits;
 
 use std::fs::File;

@@ -1,6 +1,6 @@
 //! The errors of reading and writing a format: a damaged file, a bad cell and a failed encoder.
 
-use std::fmt;
+use std::{fmt, io};
 
 use thence_error::{Error, ErrorCode, ErrorKind, Result, catch_panic};
 
@@ -26,4 +26,8 @@ pub(crate) fn decode<T, E: fmt::Display>(
     catch_panic(work)
         .map_err(|panic| damaged(format, panic))?
         .map_err(|cause| damaged(format, cause))
+}
+
+pub(crate) fn write_error(cause: io::Error) -> Error {
+    Error::io("write the output", cause)
 }

@@ -160,7 +160,7 @@ impl MaintenanceWorker<'_> {
                 return Task::after_write(&manifest, layout, now)
                     .filter(|task| task.kind == Kind::Seal && board.may_run(task.kind));
             }
-            let task = Task::due(&manifest, layout, (now, now), |kind| board.may_run(kind));
+            let task = Task::due(&manifest, layout, now, now, |kind| board.may_run(kind));
             board.queued = Task::reloads(&manifest, layout).count()
                 - usize::from(task.as_ref().is_some_and(|task| task.kind == Kind::Reload));
             // What is no longer due is no longer failing.

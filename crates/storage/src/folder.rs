@@ -11,7 +11,7 @@ use bytes::Bytes;
 use crate::{Lease, NewFile, Readers, Storage, stamped, system_clock};
 
 /// A folder of the local file system.
-pub struct Folder(PathBuf);
+pub struct LocalFolder(PathBuf);
 
 struct LocalFile(File, PathBuf);
 
@@ -26,13 +26,13 @@ fn make_parent(path: &Path) -> io::Result<()> {
     fs::create_dir_all(folder).and_then(|()| sync_parent(folder))
 }
 
-impl Folder {
+impl LocalFolder {
     pub fn new(path: &Path) -> io::Result<Self> {
         std::path::absolute(path).map(Self)
     }
 }
 
-impl Storage for Folder {
+impl Storage for LocalFolder {
     fn label(&self, name: &str) -> String {
         self.0.join(name).to_string_lossy().into_owned()
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use thence_error::{Error, ErrorKind, Result};
 
 use crate::bucket::Bucket;
-use crate::folder::Folder;
+use crate::folder::LocalFolder;
 use crate::{Location, Storage};
 
 /// Opens the storage of a database, whose folder need not exist yet.
@@ -19,6 +19,6 @@ pub fn open_storage(location: &Location) -> Result<Arc<dyn Storage>> {
                 .in_file(&label)
                 .help("name a folder or s3://bucket/prefix, which need not exist yet"))
         }
-        Location::Local(path) => Ok(Arc::new(Folder::new(path).map_err(failed)?)),
+        Location::Local(path) => Ok(Arc::new(LocalFolder::new(path).map_err(failed)?)),
     }
 }

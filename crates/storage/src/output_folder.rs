@@ -12,7 +12,7 @@ use std::{fs, io};
 use thence_error::{Error, ErrorKind, Result};
 
 use crate::destination::{Destination, Staged, sync_rename};
-use crate::folder::Folder;
+use crate::folder::LocalFolder;
 use crate::permissions::{Permissions, open_to_owner};
 use crate::s3::{MAX_COPY_BYTES, Object, ObjectFile, ObjectWriter, is_uncertain, uncertain};
 use crate::temporary::Temporary;
@@ -143,7 +143,7 @@ impl OutputFolder {
 fn children(folder: &Location) -> io::Result<Vec<String>> {
     match folder {
         Location::S3(url) => Object::at(url)?.children(),
-        Location::Local(path) => Folder::new(path)?.list(""),
+        Location::Local(path) => LocalFolder::new(path)?.list(""),
     }
 }
 

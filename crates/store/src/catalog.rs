@@ -8,7 +8,7 @@ use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 use thence_error::Result;
 
-use crate::journal::{Contents, State};
+use crate::journal::{Contents, JournalState};
 
 /// The kind of object that a catalog entry names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,7 +145,7 @@ pub struct Update {
 /// A change as the catalog's journal stores it.
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
-pub enum Change {
+pub enum CatalogChange {
     /// Format 1 changes one entry at a time.
     Entry(String, Option<Entry>),
     Update(Update),
@@ -153,15 +153,15 @@ pub enum Change {
 
 impl Contents for Catalog {}
 
-impl State for Catalog {
-    type Change = Change;
+impl JournalState for Catalog {
+    type Change = CatalogChange;
 
-    fn apply(&mut self, change: Change, _: Option<RecordBatch>) -> Result<()> {
+    fn apply(&mut self, change: CatalogChange, _: Option<RecordBatch>) -> Result<()> {
         let update = match change {
-            Change::Entry(key, entry) => {
+            CatalogChange::Entry(key, entry) => {
                 Update { entries: vec![(key, entry)], ..Update::default() }
             }
-            Change::Update(update) => update,
+            CatalogChange::Update(update) => update,
         };
         self.sequence += 1;
         self.epoch += u64::from(update.ends_epoch);
@@ -187,7 +187,7 @@ impl State for Catalog {
         Ok(())
     }
 
-    fn is_maintenance(change: &Change) -> bool {
-        matches!(change, Change::Update(update) if update.entries.is_empty() && update.committed.is_none())
+    fn is_maintenance(change: &CatalogChange) -> bool {
+        matches!(change, CatalogChange::Update(update) if update.entries.is_empty() && update.committed.is_none())
     }
 }

@@ -1,18 +1,17 @@
-//! A database: its catalog, its tables, and the deleting of those that have been dropped.
+//! A database: its catalog and its tables.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use thence_error::{Result, lock};
-use thence_storage::{Lease, Readers, stamp_of, stamped};
+use thence_storage::{Lease, stamped};
 
-use crate::catalog::{Catalog, Change, Update};
-use crate::cleanup::{ABANDONED_AFTER, older};
+use crate::catalog::{Catalog, CatalogChange, Update};
 use crate::journal::Journal;
 use crate::storage::SharedLease;
-use crate::{Definition, Entries, Store, Table, secrets};
+use crate::{Definition, Entries, Store, Table};
 
-const TABLES: &str = "tables";
+pub(crate) const TABLES: &str = "tables";
 
 pub struct Database {
     pub store: Store,
@@ -28,7 +27,9 @@ impl Journal<Catalog> {
         &self,
         mut propose: impl FnMut(&Catalog) -> Result<Option<Update>>,
     ) -> Result<bool> {
-        self.commit(|catalog| Ok(propose(catalog)?.map(|update| (Change::Update(update), None))))
+        self.commit(|catalog| {
+            Ok(propose(catalog)?.map(|update| (CatalogChange::Update(update), None)))
+        })
     }
 }
 
@@ -88,71 +89,5 @@ impl Database {
     pub fn discard(&self, name: &str) -> Result<()> {
         lock(&self.tables).remove(name);
         self.store.remove(name)
-    }
-
-    /// Deletes a table's folder or a secret's file, unless a query may be reading it. Returns
-    /// whether it did.
-    fn discard_unread(&self, name: &str, is_past_grace: bool) -> Result<bool> {
-        // A statement that begins after this moment finds that the table has no name.
-        if !is_past_grace && !matches!(self.store.storage.readers(TABLES), Readers::Absent(_)) {
-            return Ok(false);
-        }
-        match self.store.storage.readers(name) {
-            Readers::Absent(_lease) => self.discard(name).map(|()| true),
-            Readers::Unknown => self.discard(name).map(|()| true),
-            Readers::Present => Ok(false),
-        }
-    }
-
-    /// Deletes a table that still has its name, since a full disk has no room to record that it is
-    /// dropped. Returns whether it did, which it does not while a query reads it.
-    pub fn make_room(&self, folder: &str) -> Result<bool> {
-        let Readers::Absent(_lease) = self.store.storage.readers(folder) else { return Ok(false) };
-        // Data goes first, so that a crash leaves a table that fails to read, and not an earlier
-        // version of it.
-        self.store.remove(&format!("{folder}/data"))?;
-        self.store.remove(&format!("{folder}/manifests"))?;
-        self.discard(folder).map(|()| true)
-    }
-
-    /// Deletes what has been dropped, unless a query may still be reading it.
-    pub fn sweep(&self) -> Result<()> {
-        secrets::move_out(self)?;
-        let mut deleted = Vec::new();
-        for (name, until) in &self.catalog()?.dropped {
-            if self.discard_unread(name, *until <= self.store.now())? {
-                deleted.push(name.clone());
-            }
-        }
-        let update = (!deleted.is_empty()).then(|| Update { deleted, ..Update::default() });
-        update.map_or(Ok(()), |update| self.journal.update(|_| Ok(Some(update.clone()))).map(drop))
-    }
-
-    /// Deletes what has been dropped, and the tables and secrets that a crash left half made.
-    pub fn clean_up(&self, until: i64) -> Result<()> {
-        self.sweep()?;
-        let catalog = self.catalog()?;
-        let horizon = until - ABANDONED_AFTER;
-        let is_named = |name: &str| {
-            catalog.entries.has_table(name)
-                || catalog.dropped.contains_key(name)
-                || catalog.entries.0.values().any(|entry| entry.secret.as_deref() == Some(name))
-        };
-        for name in older(&self.store, &[secrets::FOLDER.to_owned()], horizon)? {
-            if !is_named(&name) {
-                self.discard(&name)?;
-            }
-        }
-        for folder in older(&self.store, &[TABLES.to_owned()], horizon)? {
-            let is_busy = || {
-                let files = self.store.list(&format!("{folder}/data"));
-                files.map(|files| files.iter().any(|file| stamp_of(file) >= Some(horizon)))
-            };
-            if !is_named(&folder) && !is_busy()? {
-                self.discard_unread(&folder, true)?;
-            }
-        }
-        // Format 1 kept the passwords of dropped sources in its log.
-        self.journal.condense()
     }
 }

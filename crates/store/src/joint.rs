@@ -20,12 +20,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
-use serde::{Deserialize, Serialize};
 use thence_error::Result;
 use thence_storage::random_id;
 
 use crate::catalog::Update;
 use crate::journal::may_have_committed;
+use crate::manifest::JointTicket;
 use crate::secrets::is_confidential;
 use crate::{Assignment, Catalog, Change, Database, Drafts, Manifest, Object, Table};
 
@@ -35,23 +35,7 @@ const MAX_PAUSE: Duration = Duration::from_millis(250);
 /// Once the catalog lists so many commits, it forgets those whose intents are resolved.
 const MAX_COMMITTED: usize = 32;
 
-/// Identifies a joint commit. Each of its intents carries the same ticket.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Ticket {
-    id: u64,
-    epoch: u64,
-}
-
-/// A change that a table holds until its joint commit is decided.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Intent {
-    pub ticket: Ticket,
-    pub change: Change,
-    #[serde(skip)]
-    pub rows: Option<RecordBatch>,
-}
-
-fn ticket_in(manifest: &Manifest) -> Option<Ticket> {
+fn ticket_in(manifest: &Manifest) -> Option<JointTicket> {
     manifest.intent.as_ref().map(|intent| intent.ticket)
 }
 
@@ -76,7 +60,7 @@ impl Table {
         Ok(manifest)
     }
 
-    fn resolve(&self, ticket: Ticket, is_committed: bool) -> Result<()> {
+    fn resolve(&self, ticket: JointTicket, is_committed: bool) -> Result<()> {
         let propose = |manifest: &Manifest| {
             Ok((ticket_in(manifest) == Some(ticket)).then(|| (resolution(is_committed), None)))
         };
@@ -111,7 +95,7 @@ impl Table {
 /// A joint commit under way. If it is dropped undecided, it takes its intents back.
 pub struct JointCommit<'d> {
     database: &'d Database,
-    ticket: Ticket,
+    ticket: JointTicket,
     tables: Vec<Arc<Table>>,
     /// Whether the catalog committed it, or `None` if that is not known.
     outcome: Option<bool>,
@@ -128,7 +112,7 @@ pub enum Decision {
 
 impl<'d> JointCommit<'d> {
     pub fn begin(database: &'d Database) -> Result<Self> {
-        let ticket = Ticket { id: random_id(), epoch: database.catalog()?.epoch };
+        let ticket = JointTicket { id: random_id(), epoch: database.catalog()?.epoch };
         Ok(Self { database, ticket, tables: Vec::new(), outcome: Some(false) })
     }
 
@@ -137,7 +121,8 @@ impl<'d> JointCommit<'d> {
     pub fn intend(
         &mut self,
         table: &Arc<Table>,
-        (change, rows): (Change, Option<RecordBatch>),
+        change: Change,
+        rows: Option<RecordBatch>,
         holds: impl Fn(&Manifest, &Change) -> Result<bool>,
     ) -> Result<bool> {
         self.tables.push(table.clone());

@@ -50,7 +50,7 @@ pub trait Contents: Serialize {
 }
 
 /// What a [`Journal`] keeps: a value that is built by applying changes in order.
-pub trait State: Contents + Clone + Default + DeserializeOwned {
+pub trait JournalState: Contents + Clone + Default + DeserializeOwned {
     type Change: Serialize + DeserializeOwned;
 
     fn apply(&mut self, change: Self::Change, rows: Option<RecordBatch>) -> Result<()>;
@@ -65,7 +65,7 @@ pub trait State: Contents + Clone + Default + DeserializeOwned {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Entry<Change> {
+struct LogEntry<Change> {
     id: u64,
     parent: u64,
     change: Change,
@@ -81,9 +81,12 @@ struct Head<S> {
     #[serde(default)]
     writes: VecDeque<(u64, u64)>,
     state: Arc<S>,
-    /// The version of the newest manifest, and the bytes of the entries since.
+    /// The version of the newest manifest.
     #[serde(skip)]
-    since: (u64, usize),
+    manifest_version: u64,
+    /// The length of the entries that have been read since that manifest was noticed.
+    #[serde(skip)]
+    bytes_since_manifest: usize,
 }
 
 impl<S> Head<S> {
@@ -143,17 +146,31 @@ pub fn pack(state: &impl Contents) -> Result<Vec<u8>> {
     encode(state, &state.rows())
 }
 
-/// Parses the version and the id from a manifest's file name.
-fn parse_manifest(name: &str) -> Option<(u64, u64)> {
+/// The last commit that a manifest covers, which its file's name gives.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct ManifestId {
+    version: u64,
+    id: u64,
+}
+
+/// A file of the journal, once it is decoded.
+struct JournalFile<T> {
+    json: T,
+    rows: Vec<RecordBatch>,
+    /// The length of the file.
+    bytes: usize,
+}
+
+fn parse_manifest(name: &str) -> Option<ManifestId> {
     let (version, id) = name.strip_suffix(".manifest")?.split_once('-')?;
-    Some((version.parse().ok()?, u64::from_str_radix(id, 16).ok()?))
+    Some(ManifestId { version: version.parse().ok()?, id: u64::from_str_radix(id, 16).ok()? })
 }
 
 fn parse_entry(name: &str) -> Option<u64> {
     name.strip_suffix(".entry")?.parse().ok()
 }
 
-impl<S: State> Journal<S> {
+impl<S: JournalState> Journal<S> {
     pub fn new(store: Store, folder: String) -> Self {
         Self {
             store,
@@ -172,11 +189,11 @@ impl<S: State> Journal<S> {
         format!("{}/log/{version:020}.entry", self.folder)
     }
 
-    fn manifest(&self, (version, id): (u64, u64)) -> String {
+    fn manifest(&self, ManifestId { version, id }: ManifestId) -> String {
         format!("{}/manifests/{version:020}-{id:016x}.manifest", self.folder)
     }
 
-    fn manifests(&self) -> Result<Vec<(u64, u64)>> {
+    fn manifests(&self) -> Result<Vec<ManifestId>> {
         Ok(self
             .store
             .list(&self.folders()[1])?
@@ -194,24 +211,21 @@ impl<S: State> Journal<S> {
             .collect())
     }
 
-    /// Returns a file's JSON, its rows and its length in bytes, or `None` if it is absent.
-    fn read<T: DeserializeOwned>(
-        &self,
-        name: &str,
-    ) -> Result<Option<(T, Vec<RecordBatch>, usize)>> {
+    /// Reads a file, or returns `None` if it is absent.
+    fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<JournalFile<T>>> {
         let bytes = match self.store.storage.read(name, None) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(self.store.failed("read", name))?,
         };
         let (json, rows) =
             decode(&bytes).map_err(|error| error.in_file(&self.store.storage.label(name)))?;
-        Ok(Some((json, rows, bytes.len())))
+        Ok(Some(JournalFile { json, rows, bytes: bytes.len() }))
     }
 
     /// Applies the entries that follow `head`. Returns `true` if it came to their end, and `false`
     /// if it met an entry with a different parent.
     fn follow(&self, head: &mut Head<S>) -> Result<bool> {
-        while let Some((Entry { id, parent, change }, mut rows, length)) =
+        while let Some(JournalFile { json: LogEntry { id, parent, change }, mut rows, bytes }) =
             self.read(&self.entry(head.version + 1))?
         {
             if parent != head.id() {
@@ -223,7 +237,7 @@ impl<S: State> Journal<S> {
             }
             Arc::make_mut(&mut head.state).apply(change, rows.pop())?;
             head.version += 1;
-            head.since.1 += length;
+            head.bytes_since_manifest += bytes;
             head.ids.push_back(id);
             head.ids.drain(..head.ids.len().saturating_sub(RECENT_IDS));
         }
@@ -242,7 +256,7 @@ impl<S: State> Journal<S> {
             let newest = self.manifests()?.into_iter().max();
             match (known.take(), newest) {
                 (Some(mut head), _)
-                    if newest.is_none_or(|(version, id)| {
+                    if newest.is_none_or(|ManifestId { version, id }| {
                         head.id_of(version)
                             .map_or(version < head.version, |known_id| known_id == id)
                     }) =>
@@ -253,14 +267,17 @@ impl<S: State> Journal<S> {
                             "it is missing, or is another database's",
                         ));
                     }
-                    head.since = newest
-                        .filter(|manifest| manifest.0 > head.since.0)
-                        .map_or(head.since, |manifest| (manifest.0, 0));
+                    if let Some(newest) =
+                        newest.filter(|newest| newest.version > head.manifest_version)
+                    {
+                        head.manifest_version = newest.version;
+                        head.bytes_since_manifest = 0;
+                    }
                     return Ok(head);
                 }
                 (_, None) => known = Some(Head::default()),
                 (_, Some(newest)) => {
-                    if let Some((mut head, rows, _)) =
+                    if let Some(JournalFile { json: mut head, rows, .. }) =
                         self.read::<Head<S>>(&self.manifest(newest))?
                     {
                         Arc::make_mut(&mut head.state).restore(rows)?;
@@ -316,7 +333,7 @@ impl<S: State> Journal<S> {
             drop(state);
             let name = self.entry(version);
             let is_maintenance = S::is_maintenance(&change);
-            let bytes = encode(&Entry { id, parent, change }, rows.as_slice())?;
+            let bytes = encode(&LogEntry { id, parent, change }, rows.as_slice())?;
             let created = match self.store.storage.create_if_absent(&name, &bytes) {
                 // A local file that can be seen may still have missed the disk.
                 Err(cause)
@@ -329,8 +346,8 @@ impl<S: State> Journal<S> {
             };
             let unsure = |cause: &str| unsure(cause).in_file(&self.store.storage.label(&name));
             let look = |head: &Head<S>| {
-                let is_long =
-                    head.version - head.since.0 >= MAX_ENTRIES || head.since.1 >= MAX_BYTES;
+                let is_long = head.version - head.manifest_version >= MAX_ENTRIES
+                    || head.bytes_since_manifest >= MAX_BYTES;
                 (head.has(version, id, is_maintenance), is_long)
             };
             let (is_ours, is_long) = self.latest(look).map_err(|error| unsure(&error.message))?;
@@ -353,8 +370,8 @@ impl<S: State> Journal<S> {
     /// Writes a manifest, and deletes what it covers.
     pub fn condense(&self) -> Result<()> {
         let head = self.latest(Head::clone)?;
-        if head.version > head.since.0 {
-            let name = self.manifest((head.version, head.id()));
+        if head.version > head.manifest_version {
+            let name = self.manifest(ManifestId { version: head.version, id: head.id() });
             self.store
                 .storage
                 .create_if_absent(&name, &encode(&head, &head.state.rows())?)
@@ -368,7 +385,7 @@ impl<S: State> Journal<S> {
         let manifests = self
             .manifests()?
             .into_iter()
-            .filter(|manifest| manifest.0 < head.version)
+            .filter(|manifest| manifest.version < head.version)
             .map(|manifest| self.manifest(manifest));
         entries.chain(manifests).try_for_each(|name| self.store.remove(&name))
     }

@@ -13,7 +13,7 @@ use thence_error::Result;
 use thence_index::{Bounds, Cells, Fold, Measure, Set};
 
 use crate::settings::{count, refusal};
-use crate::{Definition, Index, Method, Segment, Settings, Tier, calls};
+use crate::{Definition, Index, IndexFile, Method, Segment, Settings, Tier, calls};
 
 /// The key and the name of the stored column of ordinals.
 pub const ORDINAL: &str = "_ordinal";
@@ -60,6 +60,13 @@ impl Wanted {
         let columns: Vec<&str> =
             self.columns.iter().map(|&column| &*layout.fields[column].name).collect();
         format!("{} ({} on {})", self.name, self.method.name(), columns.join(", "))
+    }
+}
+
+impl Segment {
+    /// Returns the file in which the segment stores an index, if it has one.
+    pub fn index(&self, wanted: &Wanted) -> Option<&IndexFile> {
+        self.indexes.iter().find(|index| index.signature == wanted.signature)
     }
 }
 
@@ -164,8 +171,7 @@ impl Layout {
             }
         }
         let leaf_records =
-            count("max_leaf_rows", options.get("max_leaf_rows"), (10_000, u32::MAX.into()))?
-                as usize;
+            count("max_leaf_rows", options.get("max_leaf_rows"), 10_000, u32::MAX.into())? as usize;
         let is_offline_only = match options.get("tier").map(|tier| tier.to_lowercase()).as_deref() {
             None | Some("all") => false,
             Some("offline") => true,
@@ -250,7 +256,7 @@ impl Layout {
         });
         trimmed.files.retain(|file| {
             files_seen += 1;
-            files_seen == 1 || self.fields.iter().any(|field| file.place(&field.key).is_some())
+            files_seen == 1 || self.fields.iter().any(|field| file.position(&field.key).is_some())
         });
         trimmed
     }

@@ -27,9 +27,8 @@ use thence_error::Result;
 use thence_index::{Bounds, Cells};
 
 use crate::checked::File;
-use crate::joint::{Intent, Ticket};
-use crate::journal::{Contents, State};
-use crate::{Definition, Kind, Segment, Tier};
+use crate::journal::{Contents, JournalState};
+use crate::{Definition, Report, Segment, Tier};
 
 /// A piece of the log takes in the next while it has fewer rows than this.
 const PIECE_ROWS: u64 = 1_024;
@@ -82,19 +81,20 @@ pub struct Mark {
     pub at: i64,
 }
 
-/// The record of one run of a maintenance task.
+/// Identifies a joint commit. Each of its intents carries the same ticket.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct JointTicket {
+    pub(crate) id: u64,
+    pub(crate) epoch: u64,
+}
+
+/// A change that a table holds until its joint commit is decided.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Report {
-    pub kind: Kind,
-    pub started: i64,
-    pub finished: i64,
-    pub rows_in: u64,
-    pub rows_out: u64,
-    /// The rows dropped by `keep`, retention or a backfill.
-    pub rows_dropped: u64,
-    /// The range of times that the task covered.
-    pub period: Option<(i64, i64)>,
-    pub error: Option<String>,
+pub(crate) struct Intent {
+    pub ticket: JointTicket,
+    pub change: Change,
+    #[serde(skip)]
+    pub rows: Option<RecordBatch>,
 }
 
 /// One commit to a table. Any rows that come with it are appended to the log.
@@ -124,7 +124,7 @@ pub struct Change {
     pub is_dependent: bool,
     /// The change is held as the intent of this joint commit.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub intends: Option<Ticket>,
+    pub intends: Option<JointTicket>,
     /// Whether the intent that is held was committed. Such a change has nothing else.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resolves: Option<bool>,
@@ -229,7 +229,7 @@ impl Manifest {
     }
 
     /// The pieces of the log, cut to these ordinals.
-    pub fn log_within(&self, (start, end): (u64, u64)) -> Result<Vec<Arc<Segment>>> {
+    pub fn log_within(&self, start: u64, end: u64) -> Result<Vec<Arc<Segment>>> {
         let cut = |logged: &Arc<Segment>| {
             let from = start.max(logged.base);
             let to = end.min(logged.ordinals().end);
@@ -275,7 +275,7 @@ impl Contents for Manifest {
     }
 }
 
-impl State for Manifest {
+impl JournalState for Manifest {
     type Change = Change;
 
     fn apply(&mut self, mut change: Change, rows: Option<RecordBatch>) -> Result<()> {
@@ -321,7 +321,7 @@ impl State for Manifest {
             }
         }
         if let Some((_, end)) = drained {
-            self.log = self.log_within((end, u64::MAX))?;
+            self.log = self.log_within(end, u64::MAX)?;
         }
         appended.iter_mut().for_each(|segment| segment.base += self.next_ordinal);
         self.next_ordinal =

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use thence_error::Result;
 
-use crate::{Layout, Manifest, Segment, Table, Tier};
+use crate::{Kind, Layout, Manifest, Segment, Table, Tier};
 
 /// Past either of these, the log's rows go to a file.
 const LOG_ROWS: u64 = 1 << 16;
@@ -14,28 +14,6 @@ const LOG_BYTES: u64 = 4 << 20;
 const MAX_PIECES: usize = 200;
 /// A stream that has not committed for this many milliseconds no longer holds a window back.
 const PATIENCE: i64 = 3_600_000;
-
-/// The kind of a maintenance task.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    /// Writes the log's rows to a file of the consuming segment.
-    Spill,
-    Seal,
-    Compact,
-    Move,
-    Reload,
-    Retention,
-    Backfill,
-    Cleanup,
-}
-
-impl Kind {
-    pub fn name(self) -> &'static str {
-        ["spill", "seal", "compact", "move", "reload", "retention", "backfill", "cleanup"]
-            [self as usize]
-    }
-}
 
 /// One maintenance task: its kind, and the ids of the segments and the ordinals of the log that it
 /// reads.
@@ -80,8 +58,11 @@ impl Task {
         {
             return Err(Table::conflict(manifest, "has replaced the same segments"));
         }
-        Ok([segments, self.log.map_or(Ok(Vec::new()), |ordinals| manifest.log_within(ordinals))?]
-            .concat())
+        Ok([
+            segments,
+            self.log.map_or(Ok(Vec::new()), |(start, end)| manifest.log_within(start, end))?,
+        ]
+        .concat())
     }
 
     pub fn seal(manifest: &Manifest) -> Self {
@@ -128,14 +109,19 @@ impl Task {
         stale.map(|segment| Self::new(Kind::Reload, [segment]))
     }
 
-    /// Returns a seal if the consuming segment lacks a derived column or, `with_indexes`, an index.
-    /// It can store either only by being sealed.
-    pub fn seal_to_store(manifest: &Manifest, layout: &Layout, with_indexes: bool) -> Option<Self> {
-        let lacks = |segment: &Arc<Segment>| {
-            !layout.missing_columns(segment).is_empty()
-                || (with_indexes && !layout.missing_indexes(segment, Tier::Realtime).is_empty())
-        };
+    /// Returns a seal if the consuming segment lacks a derived column, which it can store only by
+    /// being sealed.
+    fn seal_for_columns(manifest: &Manifest, layout: &Layout) -> Option<Self> {
+        let lacks = |segment: &Arc<Segment>| !layout.missing_columns(segment).is_empty();
         manifest.consuming().any(lacks).then(|| Self::seal(manifest))
+    }
+
+    /// Returns a seal if the consuming segment lacks a derived column or an index.
+    pub fn seal_to_store(manifest: &Manifest, layout: &Layout) -> Option<Self> {
+        let lacks =
+            |segment: &Arc<Segment>| !layout.missing_indexes(segment, Tier::Realtime).is_empty();
+        Self::seal_for_columns(manifest, layout)
+            .or_else(|| manifest.consuming().any(lacks).then(|| Self::seal(manifest)))
     }
 
     /// Returns two times: the end of the windows that are due to move, and the end of those of them
@@ -143,7 +129,8 @@ impl Task {
     pub fn movable(
         manifest: &Manifest,
         layout: &Layout,
-        (until, now): (i64, i64),
+        until: i64,
+        now: i64,
     ) -> Option<(i128, i128)> {
         let time = layout.settings.time?;
         let due = time
@@ -162,9 +149,9 @@ impl Task {
 
     /// Plans a move of the oldest window, and of those after it for as long as they need no further
     /// segment. So each segment is cut once, however many windows it spans.
-    fn next_move(manifest: &Manifest, layout: &Layout, times: (i64, i64)) -> Option<Self> {
+    fn next_move(manifest: &Manifest, layout: &Layout, until: i64, now: i64) -> Option<Self> {
         let time = layout.settings.time?;
-        let (_, end) = Self::movable(manifest, layout, times)?;
+        let (_, end) = Self::movable(manifest, layout, until, now)?;
         let first =
             |segment: &Arc<Segment>| layout.times(segment).map_or(i128::MAX, |range| range.0);
         if manifest.consuming().any(|segment| first(segment) < end) {
@@ -229,7 +216,8 @@ impl Task {
     pub fn due(
         manifest: &Manifest,
         layout: &Layout,
-        (until, now): (i64, i64),
+        until: i64,
+        now: i64,
         may_run: impl Fn(Kind) -> bool,
     ) -> Option<Self> {
         let has_no_time = layout.settings.time.is_some_and(|time| {
@@ -238,9 +226,9 @@ impl Task {
         let reload = || Self::reloads(manifest, layout).next();
         let steps: [&dyn Fn() -> Option<Self>; 7] = [
             &|| Self::after_write(manifest, layout, until),
-            &|| Self::seal_to_store(manifest, layout, false),
+            &|| Self::seal_for_columns(manifest, layout),
             &|| has_no_time.then(reload)?,
-            &|| Self::next_move(manifest, layout, (until, now)),
+            &|| Self::next_move(manifest, layout, until, now),
             &|| Self::retention(manifest, layout, until),
             &|| Self::compaction(manifest, layout),
             &reload,

@@ -6,7 +6,6 @@ use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 use thence_index::Bounds;
 
-use crate::Wanted;
 use crate::checked::File;
 use crate::memo::Memo;
 
@@ -88,7 +87,7 @@ pub struct DataFile {
 }
 
 impl DataFile {
-    pub fn place(&self, key: &str) -> Option<usize> {
+    pub fn position(&self, key: &str) -> Option<usize> {
         self.columns.iter().position(|(stored_key, _)| stored_key == key)
     }
 }
@@ -110,7 +109,7 @@ impl Segment {
     }
 
     pub(crate) fn find(&self, key: &str) -> Option<(&DataFile, usize)> {
-        self.files.iter().find_map(|file| Some((file, file.place(key)?)))
+        self.files.iter().find_map(|file| Some((file, file.position(key)?)))
     }
 
     pub fn stores(&self, key: &str) -> bool {
@@ -123,10 +122,6 @@ impl Segment {
             Some((rows, bounds)) => bounds[rows.schema_ref().column_with_name(key)?.0].as_ref(),
             None => self.find(key).and_then(|(file, column)| file.columns[column].1.as_ref()),
         }
-    }
-
-    pub fn index(&self, wanted: &Wanted) -> Option<&IndexFile> {
-        self.indexes.iter().find(|index| index.signature == wanted.signature)
     }
 
     /// Returns the names of the segment's data and index files.

@@ -100,14 +100,14 @@ pub fn calls(text: &str) -> Result<Vec<(String, &str)>> {
 
 /// Parses an option that is a positive whole number, in which `K` and `M` stand for thousands and
 /// millions.
-pub(crate) fn count(name: &str, text: Option<&String>, (default, most): (u64, u64)) -> Result<u64> {
+pub(crate) fn count(name: &str, text: Option<&String>, default: u64, max: u64) -> Result<u64> {
     let Some(text) = text else { return Ok(default) };
     let digits =
         text.trim().replace('_', "").to_uppercase().replace('M', "000000").replace('K', "000");
-    digits.parse().ok().filter(|number| (1..=most).contains(number)).ok_or_else(|| {
+    digits.parse().ok().filter(|number| (1..=max).contains(number)).ok_or_else(|| {
         refusal(
             format!("{name} cannot be '{text}'"),
-            format!("give a whole number from 1 to {most}"),
+            format!("give a whole number from 1 to {max}"),
         )
     })
 }
@@ -338,8 +338,8 @@ impl Settings {
         if !rolls_up && given(&["aggregates"]).is_some() {
             return Err(refusal("aggregates belong to a rollup", "add merge = 'rollup'"));
         }
-        let count = |name, limits| count(name, reading.get(name), limits);
-        let partitions = count("partitions", (8, MAX_PARTITIONS))? as u32;
+        let count = |name, default, max| count(name, reading.get(name), default, max);
+        let partitions = count("partitions", 8, MAX_PARTITIONS)? as u32;
         let settings = Self {
             time: column.map(|column| reading.timeline(column)).transpose()?,
             dedups,
@@ -347,8 +347,8 @@ impl Settings {
             keep: reading.get("keep").cloned(),
             sort: reading.columns("sort")?,
             partition: reading.column("partition_by")?.map(|column| (column, partitions)),
-            flush_rows: count("flush_rows", (5_000_000, MAX_SEGMENT_ROWS))?,
-            max_segment_rows: count("max_segment_rows", (5_000_000, MAX_SEGMENT_ROWS))?,
+            flush_rows: count("flush_rows", 5_000_000, MAX_SEGMENT_ROWS)?,
+            max_segment_rows: count("max_segment_rows", 5_000_000, MAX_SEGMENT_ROWS)?,
             flush_after: reading.millis("flush_after", 6)?,
             grace: reading.millis("grace", 1)?,
             key: reading.columns("key")?,

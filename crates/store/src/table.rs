@@ -1,21 +1,16 @@
-//! One table: its snapshots, and the rules by which a change to it holds.
+//! One table: its snapshots, and writing to its journal.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use bytes::Bytes;
-use foldhash::HashSet;
 use thence_error::{Error, ErrorKind, Result};
-use thence_storage::{Lease, stamp_of};
+use thence_storage::Lease;
 
 use crate::checked::Checked;
-use crate::journal::{Journal, may_have_committed};
+use crate::journal::Journal;
 use crate::storage::SharedLease;
-use crate::{
-    Catalog, Change, Definition, Drafts, IndexFile, Layout, Manifest, Mark, Segment, Store, Tier,
-    Timeline,
-};
+use crate::{Catalog, Change, Definition, IndexFile, Manifest, Mark, Segment, Store};
 
 pub struct Table {
     pub store: Store,
@@ -24,44 +19,6 @@ pub struct Table {
     pub(crate) journal: Journal<Manifest>,
     pub(crate) catalog: Arc<Journal<Catalog>>,
     lease: SharedLease,
-}
-
-/// A change's assertion that it removes every segment that may have rows in these periods, in this
-/// tier or a later one. A commit checks it against the latest manifest.
-pub struct Claim<'l> {
-    pub layout: &'l Layout,
-    /// The ranges of time that are claimed. `None` claims all times.
-    pub periods: Option<Vec<Range<i128>>>,
-    pub tier: Tier,
-}
-
-impl Claim<'_> {
-    pub fn covers(&self, segment: &Segment) -> bool {
-        let (Some(time), Some(periods)) = (self.layout.settings.time, &self.periods) else {
-            return self.periods.is_none();
-        };
-        segment.tier >= self.tier
-            && periods.iter().any(|period| {
-                self.layout.verdict(segment, time.column, &Timeline::set(period)) != Some(false)
-            })
-    }
-
-    pub fn check(&self, manifest: &Manifest, change: &Change) -> Result<()> {
-        let removed = HashSet::from_iter(&change.removed);
-        let drained = change.drained.map_or(0, |(_, end)| end);
-        let is_taken = |segment: &Segment| {
-            if segment.logged.is_some() {
-                segment.ordinals().end <= drained
-            } else {
-                removed.contains(&segment.id)
-            }
-        };
-        if manifest.all().any(|segment| !is_taken(segment) && self.covers(segment)) {
-            Err(Table::conflict(manifest, "has added rows of the same times"))
-        } else {
-            Ok(())
-        }
-    }
 }
 
 impl Table {
@@ -125,7 +82,7 @@ impl Table {
     }
 
     /// Commits the first rows of a table that has yet to be named.
-    pub fn fill(&self, (mut change, rows): (Change, Option<RecordBatch>)) -> Result<()> {
+    pub fn fill(&self, mut change: Change, rows: Option<RecordBatch>) -> Result<()> {
         change.at = self.store.now();
         // Clean-up deletes a table that has had no name for a day.
         if self.store.list(&self.journal.folders()[0])?.is_empty() {
@@ -161,45 +118,6 @@ impl Table {
                 committed => return committed,
             }
         }
-    }
-
-    /// Commits a change, if all that it removes is still there and `holds` accepts the latest
-    /// manifest. Returns whether it did.
-    pub fn commit(
-        &self,
-        drafts: &Drafts<'_>,
-        (mut change, rows): (Change, Option<RecordBatch>),
-        holds: impl Fn(&Manifest, &Change) -> Result<bool>,
-    ) -> Result<bool> {
-        change.at = self.store.now();
-        let names: HashSet<&str> = change
-            .segments()
-            .flat_map(Segment::names)
-            .chain(change.job.iter().map(|job| &*job.1.state.name))
-            .collect();
-        let committed = self.write(|manifest| {
-            let removed = HashSet::from_iter(&change.removed);
-            let replaced: Vec<_> =
-                manifest.stored().filter(|segment| removed.contains(&segment.id)).collect();
-            let old: HashSet<&str> = replaced.iter().flat_map(|segment| segment.names()).collect();
-            if replaced.len() < removed.len()
-                || change.drained.is_some_and(|(start, _)| {
-                    manifest.logged().map(|ordinals| ordinals.0) != Some(start)
-                })
-            {
-                return Err(Self::conflict(manifest, "has replaced the same segments"));
-            } else if names.difference(&old).any(|name| stamp_of(name) < Some(manifest.horizon)) {
-                return Err(Self::conflict(
-                    manifest,
-                    "has cleaned up this one's files, as it took over a day",
-                ));
-            }
-            Ok(holds(manifest, &change)?.then(|| (change.clone(), rows.clone())))
-        });
-        if committed.as_ref().map_or_else(may_have_committed, |is_committed| *is_committed) {
-            drafts.keep(|name| names.contains(name));
-        }
-        committed
     }
 
     /// Takes a damaged index from its segment, so that the next reload builds it again.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::compute::concat;
-use arrow::datatypes::{Field as ArrowField, FieldRef, Schema};
+use arrow::datatypes::{DataType, Field as ArrowField, FieldRef, Schema};
 use parquet::arrow::arrow_writer::{ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::{Compression, Encoding};
@@ -26,7 +26,7 @@ const SAMPLE_ROWS: usize = 1 << 12;
 
 /// How a column chunk is encoded.
 #[derive(Clone, Copy)]
-enum Style {
+enum ChunkEncoding {
     Dictionary,
     /// Whole numbers, as packed differences.
     Delta,
@@ -41,13 +41,13 @@ fn properties() -> WriterPropertiesBuilder {
         .set_dictionary_page_size_limit(2 << 20)
 }
 
-impl Style {
-    fn properties(self, is_number: bool) -> WriterProperties {
+impl ChunkEncoding {
+    fn properties(self, data_type: &DataType) -> WriterProperties {
         let direct = properties().set_dictionary_enabled(false);
         match self {
             Self::Dictionary => properties().set_compression(Compression::SNAPPY),
             Self::Delta => direct.set_encoding(Encoding::DELTA_BINARY_PACKED),
-            Self::Plain if is_number => direct.set_compression(Compression::SNAPPY),
+            Self::Plain if data_type.is_primitive() => direct.set_compression(Compression::SNAPPY),
             Self::Plain => direct.set_compression(Compression::ZSTD(Default::default())),
         }
         .build()
@@ -82,7 +82,7 @@ impl Style {
 }
 
 /// The rows of one row group, and whether they begin a segment.
-struct Group {
+struct RowGroup {
     label: Label,
     is_first: bool,
     batches: Vec<RecordBatch>,
@@ -90,13 +90,13 @@ struct Group {
     bytes: usize,
 }
 
-struct Encoded {
+struct EncodedGroup {
     chunks: Vec<Chunk>,
     bounds: Vec<Option<Bounds>>,
 }
 
 /// The segment file that is being written.
-struct Open {
+struct OpenFile {
     writer: SerializedFileWriter<Checking>,
     label: Label,
     rows: u64,
@@ -125,12 +125,12 @@ impl<'d> Writer<'d> {
     fn groups(
         &self,
         mut runs: impl Iterator<Item = Result<(Label, RecordBatch)>>,
-    ) -> impl Iterator<Item = Result<Group>> {
+    ) -> impl Iterator<Item = Result<RowGroup>> {
         let mut held = None::<(Label, RecordBatch)>;
         let mut last = None::<Label>;
         let mut in_segment = 0;
         let mut next = move || {
-            let mut group: Option<Group> = None;
+            let mut group: Option<RowGroup> = None;
             while let Some((label, batch)) =
                 held.take().map(Ok).or_else(|| runs.next()).transpose()?
             {
@@ -145,7 +145,7 @@ impl<'d> Writer<'d> {
                     held = Some((label, batch));
                     break;
                 }
-                let filling = group.get_or_insert_with(|| Group {
+                let filling = group.get_or_insert_with(|| RowGroup {
                     label: label.clone(),
                     is_first,
                     batches: Vec::new(),
@@ -170,8 +170,8 @@ impl<'d> Writer<'d> {
         std::iter::from_fn(move || next().transpose())
     }
 
-    fn encode(&self, batches: &[RecordBatch]) -> Result<Encoded> {
-        let mut encoded = Encoded { chunks: Vec::new(), bounds: Vec::new() };
+    fn encode(&self, batches: &[RecordBatch]) -> Result<EncodedGroup> {
+        let mut encoded = EncodedGroup { chunks: Vec::new(), bounds: Vec::new() };
         for (column, field) in self.arrow_fields().into_iter().enumerate() {
             let array = match batches {
                 [only] => only.column(column).clone(),
@@ -182,10 +182,10 @@ impl<'d> Writer<'d> {
             let array = arrow::compute::cast(&array, field.data_type())?;
             let schema = Arc::new(Schema::new(vec![field.clone()]));
             let root = ArrowSchemaConverter::new().convert(&schema)?.root_schema_ptr();
-            let style = Style::of(&array)?;
-            let properties = style.properties(field.data_type().is_primitive());
+            let style = ChunkEncoding::of(&array)?;
+            let properties = style.properties(field.data_type());
             let alone = SerializedFileWriter::new(io::sink(), root, Arc::new(properties))?;
-            if matches!(style, Style::Dictionary)
+            if matches!(style, ChunkEncoding::Dictionary)
                 && field.data_type().is_primitive()
                 && let Some(chunk) =
                     Chunk::of_numbers(&array, &alone.schema_descr().column(0), PAGE_ROWS)?
@@ -221,7 +221,7 @@ impl<'d> Writer<'d> {
         Ok(encoded)
     }
 
-    fn open(&self, label: Label) -> Result<Open> {
+    fn open(&self, label: Label) -> Result<OpenFile> {
         let schema = Arc::new(Schema::new(self.arrow_fields()));
         let (writer, _) = ArrowWriter::try_new(
             self.drafts.create("parquet")?,
@@ -229,14 +229,14 @@ impl<'d> Writer<'d> {
             Some(properties().build()),
         )?
         .into_serialized_writer()?;
-        Ok(Open { writer, label, rows: 0, bounds: Vec::new() })
+        Ok(OpenFile { writer, label, rows: 0, bounds: Vec::new() })
     }
 
     /// Finishes a file and returns its segment. `before` is the number of rows in the earlier
     /// segments.
     fn close(
         &self,
-        Open { mut writer, label, rows, bounds }: Open,
+        OpenFile { mut writer, label, rows, bounds }: OpenFile,
         before: u64,
     ) -> Result<Segment> {
         let failed = |cause| self.drafts.failed(cause);
@@ -276,12 +276,12 @@ impl<'d> Writer<'d> {
         runs: impl Iterator<Item = Result<(Label, RecordBatch)>>,
     ) -> Result<Vec<Segment>> {
         let mut segments = Vec::new();
-        let mut open = None::<Open>;
+        let mut open = None::<OpenFile>;
         let mut before = 0;
-        let encode = |group: Group| {
-            Ok((self.encode(&group.batches)?, Group { batches: Vec::new(), ..group }))
+        let encode = |group: RowGroup| {
+            Ok((self.encode(&group.batches)?, RowGroup { batches: Vec::new(), ..group }))
         };
-        let mut close = |open: Option<Open>| {
+        let mut close = |open: Option<OpenFile>| {
             segments.extend(
                 open.map(|open| self.close(open, before))
                     .transpose()?
@@ -289,8 +289,8 @@ impl<'d> Writer<'d> {
             );
             Ok(())
         };
-        let each = |encoded: (Encoded, Group)| {
-            let (Encoded { chunks, bounds }, Group { label, is_first, rows, .. }) = encoded;
+        let each = |encoded: (EncodedGroup, RowGroup)| {
+            let (EncodedGroup { chunks, bounds }, RowGroup { label, is_first, rows, .. }) = encoded;
             if is_first {
                 close(open.replace(self.open(label)?))?;
             }
@@ -308,13 +308,13 @@ impl<'d> Writer<'d> {
         };
         pool.for_each(self.groups(runs), encode, each)
             .and_then(|()| close(open))
-            .map_err(|error| self.in_our_words(error))?;
+            .map_err(|error| self.locate_error(error))?;
         Ok(segments)
     }
 
     /// Adds the table's location to a failed write, since the Parquet library's errors name no
     /// file.
-    fn in_our_words(&self, error: Error) -> Error {
+    fn locate_error(&self, error: Error) -> Error {
         match error.io_cause() {
             Some(cause) if error.place.file.is_none() && error.help.is_none() => self
                 .drafts

@@ -260,7 +260,8 @@ impl<'c> Commit<'c> {
         let mut joint = JointCommit::begin(self.store)?;
         for planned in changes {
             let holds = |latest: &Manifest, change: &Change| self.holds(planned, latest, change);
-            if !joint.intend(&planned.staged.table, planned.change.clone(), holds)? {
+            let (change, rows) = planned.change.clone();
+            if !joint.intend(&planned.staged.table, change, rows, holds)? {
                 return Ok(Ok(false));
             }
         }
@@ -359,9 +360,10 @@ impl<'c> Commit<'c> {
             created.iter().filter_map(|folder| work.tables.get(*folder)).collect();
         for staged in &filled {
             let table = &staged.table;
-            let change = staged.change(&self.maintenance(table)?, &Drafts::new(table), None)?;
-            self.keep(&table.folder, &change.0);
-            table.fill(change)?;
+            let (change, rows) =
+                staged.change(&self.maintenance(table)?, &Drafts::new(table), None)?;
+            self.keep(&table.folder, &change);
+            table.fill(change, rows)?;
         }
         let committed = match self.commit() {
             Err(error) if is_full(&error) => self.drop_to_make_room(error),

@@ -480,7 +480,7 @@ impl Maintenance {
         }
         self.drain(|Snapshot { manifest, shape, .. }| {
             let manifest = &manifest.before(snapshot.manifest.next_ordinal());
-            let seal = Task::seal_to_store(manifest, &shape.layout, true);
+            let seal = Task::seal_to_store(manifest, &shape.layout);
             seal.into_iter().chain(Task::reloads(manifest, &shape.layout)).collect()
         })?;
         Ok(notices)
@@ -504,7 +504,7 @@ impl Maintenance {
         self.drain(|Snapshot { manifest, shape, .. }| {
             // A busy stream of old rows would otherwise keep it going for ever.
             let earlier = manifest.before(first);
-            match Task::due(&earlier, &shape.layout, (until, now), |_| true) {
+            match Task::due(&earlier, &shape.layout, until, now, |_| true) {
                 Some(task) if task.kind == Kind::Reload => {
                     Task::reloads(&earlier, &shape.layout).collect()
                 }
@@ -516,7 +516,7 @@ impl Maintenance {
         let snapshot = self.snapshot()?;
         let layout = snapshot.layout();
         let mut notices = Vec::new();
-        if let Some((due, free)) = Task::movable(&snapshot.manifest, layout, (until, now))
+        if let Some((due, free)) = Task::movable(&snapshot.manifest, layout, until, now)
             && snapshot.manifest.all().any(|segment| {
                 segment.tier != Tier::Offline
                     && layout.times(segment).is_some_and(|range| range.0 < due && range.1 >= free)

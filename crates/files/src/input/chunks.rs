@@ -8,7 +8,7 @@ use thence_error::{Error, ErrorKind, Position, Result};
 use super::source::read_error;
 use crate::limits::ROW_BYTES;
 
-pub(super) struct Chunk {
+pub(super) struct TextChunk {
     pub bytes: Vec<u8>,
     pub first_line: u64,
 }
@@ -39,9 +39,10 @@ pub(super) fn row_too_long(line: u64) -> Error {
 pub(super) fn chunks(
     mut stream: Box<dyn Read>,
     target: usize,
-    (mut line, newline): (u64, u8),
+    mut line: u64,
+    newline: u8,
     whole_rows: impl Fn(&[u8]) -> usize,
-) -> impl Iterator<Item = Result<Chunk>> {
+) -> impl Iterator<Item = Result<TextChunk>> {
     let mut carried = Some(Vec::new());
     std::iter::from_fn(move || {
         let mut bytes = carried.take()?;
@@ -65,6 +66,6 @@ pub(super) fn chunks(
         }
         let first_line = line;
         line += memchr_iter(newline, &bytes).count() as u64;
-        (!bytes.is_empty()).then_some(Ok(Chunk { bytes, first_line }))
+        (!bytes.is_empty()).then_some(Ok(TextChunk { bytes, first_line }))
     })
 }

@@ -10,14 +10,14 @@ use thence_runtime::Pool;
 use thence_storage::{Location, SharedFile};
 
 use super::locate::partitions;
-use super::source::{Source, read_error};
+use super::source::{ByteSource, read_error};
 use super::{Located, ReadOptions, Table};
 
-pub struct Content(Source);
+pub struct Content(ByteSource);
 
 impl Content {
     pub fn new(stored: SharedFile) -> Result<Self> {
-        Source::temporary(stored).sniffed().map(Self)
+        ByteSource::temporary(stored).sniffed().map(Self)
     }
 
     pub fn is_compressed(&self) -> bool {

@@ -8,17 +8,17 @@ use encoding_rs::{Decoder, DecoderResult, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_125
 use thence_error::{Error, ErrorCode, ErrorKind, Message, Position, Result, Setting, message};
 
 use super::binary::refuse_binary;
-use super::chunks::{Chunk, is_line_end};
+use super::chunks::{TextChunk, is_line_end};
 use super::detection::{detect, detect_utf16, read_sample};
 use super::options::{Encoding, ReadOptions};
-use super::source::{Source, read_error};
+use super::source::{ByteSource, read_error};
 
 /// An encoding that is guessed within this many bytes of a file's start is known when it is opened.
 const HEAD_BYTES: usize = 64 << 10;
 
 /// A source of text, with its encoding.
-pub(super) struct Text {
-    pub source: Source,
+pub(super) struct TextSource {
+    pub source: ByteSource,
     /// The encoding, or `None` if the start is plain ASCII, which says nothing about the rest.
     encoding: Option<&'static encoding_rs::Encoding>,
     /// The guess that is made once a stream of the text has come to the first other byte.
@@ -29,8 +29,12 @@ pub(super) struct Text {
     rejects_bad_rows: bool,
 }
 
-impl Text {
-    pub fn new(source: Source, options: &ReadOptions, notices: &mut Vec<Message>) -> Result<Self> {
+impl TextSource {
+    pub fn new(
+        source: ByteSource,
+        options: &ReadOptions,
+        notices: &mut Vec<Message>,
+    ) -> Result<Self> {
         let head = source.head(HEAD_BYTES)?;
         if head.starts_with(b"\xff\xfe\0\0") || head.starts_with(b"\0\0\xfe\xff") {
             return Err(Error::new(ErrorKind::Malformed, "cannot read UTF-32")
@@ -93,7 +97,7 @@ impl Text {
     }
 
     /// Streams the text from byte `offset` of its UTF-8 form. Each chunk must still pass
-    /// [`Text::check`].
+    /// [`TextSource::check`].
     pub fn stream(&self, offset: usize) -> Result<Box<dyn Read>> {
         let mut stored = self.source.stream()?;
         skip(&mut stored, self.bom)?;
@@ -117,12 +121,12 @@ impl Text {
 
     /// Fails if the first `length` bytes of the text are not in its encoding.
     pub fn check_start(&self, length: usize) -> Result<()> {
-        self.check(Chunk { bytes: self.start(length)?, first_line: 1 }).map(drop)
+        self.check(TextChunk { bytes: self.start(length)?, first_line: 1 }).map(drop)
     }
 
     /// Returns a chunk of a [stream](Self::stream) as a string. Fails at a line that is not in the
     /// file's encoding.
-    pub fn check(&self, chunk: Chunk) -> Result<String> {
+    pub fn check(&self, chunk: TextChunk) -> Result<String> {
         String::from_utf8(chunk.bytes).map_err(|error| {
             let (before, rest) = error.as_bytes().split_at(error.utf8_error().valid_up_to());
             let message = match self.encoding.or(self.guess.get().copied()) {
@@ -139,7 +143,7 @@ impl Text {
     ///
     /// If the file began as ASCII, a guess would depend on how many lines had arrived. So each line
     /// stands alone, and must be UTF-8 or Windows-1252, unless the caller `rejects_bad_rows`.
-    pub fn decode(&self, Chunk { bytes: stored, first_line }: Chunk) -> Result<Chunk> {
+    pub fn decode(&self, TextChunk { bytes: stored, first_line }: TextChunk) -> Result<TextChunk> {
         let mut bytes = Vec::new();
         match self.encoding {
             Some(encoding) if encoding != UTF_8 => {
@@ -160,7 +164,7 @@ impl Text {
             }
             _ => bytes = stored,
         }
-        Ok(Chunk { bytes, first_line })
+        Ok(TextChunk { bytes, first_line })
     }
 }
 
@@ -218,7 +222,7 @@ fn decoded(stored: Box<dyn Read>, encoding: &'static encoding_rs::Encoding) -> B
 }
 
 /// Turns text into UTF-8. Bytes that its encoding lacks become a byte that UTF-8 lacks, which
-/// [`Text::check`] reports with its line. The reader of encoding_rs_io would give U+FFFD, which
+/// [`TextSource::check`] reports with its line. The reader of encoding_rs_io would give U+FFFD, which
 /// makes different keys equal.
 struct Transcoder {
     stored: BufReader<Box<dyn Read>>,

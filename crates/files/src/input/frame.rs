@@ -11,8 +11,7 @@ use arrow::datatypes::{DataType, Field, SchemaRef};
 use foldhash::HashMap;
 use thence_error::{Error, ErrorKind, Position, Result};
 
-use super::reader::{Pending, Reader, Rows, Scan};
-use super::subset::{Keeps, Out};
+use super::reader::{FileScan, Out, PendingRows, Reader, RowFilter, Rows};
 use super::{Column, PartSize, Size, plain_type};
 
 /// The bounds on a part's target row count: enough to be worth a task, and at most a row group.
@@ -80,7 +79,7 @@ impl Reader for FrameReader {
         self.frame.batches.iter().map(batch).sum()
     }
 
-    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>> {
+    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<FileScan<'_>> {
         let whole = self.size(&columns);
         let max_rows =
             whole.rows_in(size).min((whole.rows / 16).clamp(PART_ROWS[0], PART_ROWS[1]) as usize);
@@ -94,7 +93,7 @@ impl Reader for FrameReader {
         let mut first = 0;
         let number_type = self.number_type();
         Ok(Box::new(std::iter::from_fn(move || {
-            let mut part = Slices {
+            let mut part = FrameRows {
                 slices: vec![slices.next()?],
                 first,
                 rows: 0,
@@ -109,24 +108,24 @@ impl Reader for FrameReader {
                 part.slices.push(next);
             }
             first += part.rows as u64;
-            Some(Ok(Box::new(move || Ok(Box::new(part) as Box<dyn Rows>)) as Pending<'_>))
+            Some(Ok(Box::new(move || Ok(Box::new(part) as Box<dyn Rows>)) as PendingRows<'_>))
         })))
     }
 
-    fn copy(&self, _: Keeps<'_>, _: Out<'_>) -> Result<()> {
+    fn copy(&self, _: RowFilter<'_>, _: Out<'_>) -> Result<()> {
         Err(Error::new(ErrorKind::Usage, "a frame has no file to copy")
             .help("write it to one first"))
     }
 }
 
-struct Slices {
+struct FrameRows {
     slices: Vec<RecordBatch>,
     first: u64,
     rows: usize,
     number_type: DataType,
 }
 
-impl Slices {
+impl FrameRows {
     fn array(&self, column: usize) -> Result<ArrayRef> {
         let numbers = self.first..self.first + self.rows as u64;
         match &self.slices[..] {
@@ -148,7 +147,7 @@ impl Slices {
     }
 }
 
-impl Rows for Slices {
+impl Rows for FrameRows {
     fn count(&self) -> usize {
         self.rows
     }

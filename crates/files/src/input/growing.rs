@@ -5,20 +5,12 @@ use memchr::memchr_iter;
 use thence_error::Result;
 use thence_runtime::Pool;
 
-use super::chunks::{Chunk, row_too_long, whole_lines};
+use super::chunks::{TextChunk, row_too_long, whole_lines};
 use super::csv::whole_rows;
-use super::source::{Source, format_of};
-use super::table::{Origin, TableFile};
+use super::source::{ByteSource, format_of};
+use super::table::{ColumnOrigin, TableFile};
 use super::{Format, Located, Part, PartSize, ReadOptions, Slice, Table};
 use crate::limits::ROW_BYTES;
-
-/// Where a text's rows begin, and how they end.
-#[derive(Clone, Copy)]
-pub(super) struct Body {
-    /// The byte offset at which the rows begin, and its line number.
-    pub start: (usize, u64),
-    pub newline: u8,
-}
 
 /// A text file that is still being written, whose format is known from its first lines.
 pub struct Growing {
@@ -74,7 +66,7 @@ impl Growing {
         }
         let format = options.format.or(head.is_empty().then_some(Format::Csv));
         let options = ReadOptions { format, grows: true, ..options.clone() };
-        let source = Source::copy(&head[..], &pool.resources.temp_dir)?;
+        let source = ByteSource::copy(&head[..], &pool.resources.temp_dir)?;
         let table = Table::of_one(located, source, &options, pool)?;
         Ok(table.files[0].reader.body().map(|body| Self { table, start: body.start }))
     }
@@ -111,7 +103,9 @@ impl<'t> Member<'t> {
     pub fn located(self) -> Located {
         let origins = self.table.columns().iter().zip(&self.file.origins);
         let partitions = origins.filter_map(|(column, origin)| match origin {
-            Origin::Constant(Some(value)) => Some((column.name().to_owned(), Some(value.clone()))),
+            ColumnOrigin::Constant(Some(value)) => {
+                Some((column.name().to_owned(), Some(value.clone())))
+            }
             _ => None,
         });
         Located { location: self.file.location.clone(), partitions: partitions.collect() }
@@ -136,7 +130,7 @@ impl<'t> Member<'t> {
     /// Parses whole rows of text, of which the first byte is on `first_line`.
     pub fn part(self, bytes: Vec<u8>, first_line: u64) -> Result<Part<'t>> {
         let Self { table, file } = self;
-        let pending = Box::new(move || file.reader.piece(Chunk { bytes, first_line }));
+        let pending = Box::new(move || file.reader.piece(TextChunk { bytes, first_line }));
         Slice { table, file, pending }.load()
     }
 

@@ -11,22 +11,22 @@ use thence_error::{Error, ErrorKind, Result};
 use thence_runtime::batch_bytes;
 use thence_storage::SharedFile;
 
-use super::reader::{Reader, Scan, scan_decoded};
-use super::source::Source;
-use super::subset::{Keeps, Out, kept};
+use super::copying::kept;
+use super::reader::{FileScan, Out, Reader, RowFilter, scan_decoded};
+use super::source::ByteSource;
 use super::{Column, PartSize, Size};
 use crate::errors::decode;
 
 const FORMAT: &str = "Arrow";
 
 pub(super) struct IpcReader {
-    source: Source,
+    source: ByteSource,
     schema: SchemaRef,
     length: u64,
 }
 
 impl IpcReader {
-    pub fn open(source: Source) -> Result<Self> {
+    pub fn open(source: ByteSource) -> Result<Self> {
         let schema = batches(&source, None)?.schema();
         if is_file(&source)? && has_unlisted_bytes(&source.file()?) == Some(true) {
             let message = "the Arrow file has rows that its footer does not list";
@@ -39,7 +39,7 @@ impl IpcReader {
 }
 
 /// Whether the source is in Arrow's file format, and not its stream format.
-fn is_file(source: &Source) -> Result<bool> {
+fn is_file(source: &ByteSource) -> Result<bool> {
     Ok(source.head(6)? == b"ARROW1")
 }
 
@@ -110,7 +110,7 @@ impl RecordBatchReader for Streams {
     }
 }
 
-fn batches(source: &Source, columns: Option<Vec<usize>>) -> Result<Box<dyn RecordBatchReader>> {
+fn batches(source: &ByteSource, columns: Option<Vec<usize>>) -> Result<Box<dyn RecordBatchReader>> {
     let file = source.file()?;
     Ok(if is_file(source)? {
         Box::new(decode(FORMAT, || FileReader::try_new(BufReader::new(file), columns))?)
@@ -124,7 +124,7 @@ impl Reader for IpcReader {
         self.schema.fields().iter().map(|field| Column::declared(field.clone(), None)).collect()
     }
 
-    fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()> {
+    fn copy(&self, keeps: RowFilter<'_>, out: Out<'_>) -> Result<()> {
         let mut reader = batches(&self.source, None)?;
         let mut each = |write: &mut dyn FnMut(&RecordBatch) -> Result<(), ArrowError>| {
             while let Some(batch) = decode(FORMAT, || reader.next().transpose())? {
@@ -151,7 +151,7 @@ impl Reader for IpcReader {
         Size { rows, bytes: rows * columns.iter().map(|&column| width(column) as u64).sum::<u64>() }
     }
 
-    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>> {
+    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<FileScan<'_>> {
         let mut batches = batches(&self.source, Some(columns.clone()))?;
         let mut rest: Option<(RecordBatch, usize)> = None;
         let parts = std::iter::from_fn(move || {

@@ -79,18 +79,18 @@ pub(super) fn check_surrogates(line: &str) -> Result<(), Error> {
 
 /// A string that borrows from the line unless it has escapes.
 #[derive(serde::Deserialize)]
-pub(super) struct Name<'a>(#[serde(borrow)] pub Cow<'a, str>);
+pub(super) struct JsonKey<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 /// An object's keys, with their values still unparsed.
-pub(super) struct Object<'a>(pub Vec<(Name<'a>, &'a RawValue)>);
+pub(super) struct JsonObject<'a>(pub Vec<(JsonKey<'a>, &'a RawValue)>);
 
-impl<'de> Deserialize<'de> for Object<'de> {
+impl<'de> Deserialize<'de> for JsonObject<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Object(Vec::with_capacity(16)))
+        deserializer.deserialize_map(JsonObject(Vec::with_capacity(16)))
     }
 }
 
-impl<'de> Visitor<'de> for Object<'de> {
+impl<'de> Visitor<'de> for JsonObject<'de> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

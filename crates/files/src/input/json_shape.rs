@@ -14,27 +14,27 @@ use foldhash::HashMap;
 use serde_json::value::RawValue;
 use thence_error::{Error, Result};
 
-use super::column::pair_names;
-use super::conform::conform;
-use super::json_line::{Name, Object};
-use super::{Column, Typing, fold_name};
+use super::fold_name;
+use super::json_line::{JsonKey, JsonObject};
 use crate::Fault;
+use crate::conform::conform;
 use crate::errors::damaged;
 use crate::limits::check_columns;
+use crate::names::pair_names;
 use crate::text::{Decimal, Kind, Misread, Profile, Spelling, Times, convert};
 
 /// A summary of the JSON values that one key has had.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Shape {
+pub(super) struct JsonShape {
     has_strings: bool,
     has_numbers: bool,
     /// Whether a number has a decimal point.
-    has_fractions: bool,
+    pub has_fractions: bool,
     has_bools: bool,
     /// What the scalars inside a list or an object spell. For a top-level column, a survey finds
     /// that out instead.
     profile: Option<Box<Profile>>,
-    items: Option<Box<Shape>>,
+    items: Option<Box<JsonShape>>,
     members: Option<Members>,
 }
 
@@ -42,14 +42,14 @@ pub(super) struct Shape {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Members {
     pub positions: HashMap<String, usize>,
-    pub shapes: Vec<(String, Shape)>,
+    pub shapes: Vec<(String, JsonShape)>,
 }
 
 impl Members {
-    pub fn entry(&mut self, name: &str) -> &mut Shape {
+    pub fn entry(&mut self, name: &str) -> &mut JsonShape {
         let position = self.positions.get(name).copied().unwrap_or_else(|| {
             self.positions.insert(name.to_owned(), self.shapes.len());
-            self.shapes.push((name.to_owned(), Shape::default()));
+            self.shapes.push((name.to_owned(), JsonShape::default()));
             self.shapes.len() - 1
         });
         &mut self.shapes[position].1
@@ -65,10 +65,10 @@ impl Members {
         check_columns(self.shapes.len()).is_err()
     }
 
-    pub fn add(&mut self, other: &Self, names: Names) {
+    pub fn add(&mut self, other: &Self, names: KeyMatching) {
         let partners = match names {
-            Names::Exact => Vec::new(),
-            Names::Folded => pair_names(&other.names(), &self.names()),
+            KeyMatching::Exact => Vec::new(),
+            KeyMatching::Folded => pair_names(&other.names(), &self.names()),
         };
         for (index, (name, shape)) in other.shapes.iter().enumerate() {
             match partners.get(index) {
@@ -82,7 +82,7 @@ impl Members {
 
 /// How keys are matched. Within a file case tells them apart, and between files it does not.
 #[derive(Clone, Copy)]
-pub(super) enum Names {
+pub(super) enum KeyMatching {
     Exact,
     Folded,
 }
@@ -93,10 +93,15 @@ fn parse<'a, T: serde::Deserialize<'a>>(json: &'a str) -> Result<T> {
 
 /// A string's text, or any other value as it is written.
 pub(super) fn cell(json: &str) -> Result<Cow<'_, str>> {
-    Ok(if json.starts_with('"') { parse::<Name>(json)?.0 } else { Cow::Borrowed(json) })
+    Ok(if json.starts_with('"') { parse::<JsonKey>(json)?.0 } else { Cow::Borrowed(json) })
 }
 
-impl Shape {
+impl JsonShape {
+    /// Whether any value is a list or an object.
+    pub fn is_nested(&self) -> bool {
+        self.items.is_some() || self.members.is_some()
+    }
+
     /// Records one value of a column, given as JSON text.
     #[inline]
     pub fn observe(&mut self, json: &str) -> Result<()> {
@@ -120,7 +125,7 @@ impl Shape {
             return values.iter().try_for_each(|value| items.observe_nested(value.get()));
         }
         let members = self.members.get_or_insert_default();
-        for (name, value) in parse::<Object>(json)?.0 {
+        for (name, value) in parse::<JsonObject>(json)?.0 {
             if !members.is_too_wide() {
                 members.entry(&name.0).observe_nested(value.get())?;
             }
@@ -135,7 +140,7 @@ impl Shape {
         self.observe(json)
     }
 
-    pub fn add(&mut self, other: &Self, names: Names) {
+    pub fn add(&mut self, other: &Self, names: KeyMatching) {
         self.has_strings |= other.has_strings;
         self.has_numbers |= other.has_numbers;
         self.has_fractions |= other.has_fractions;
@@ -171,7 +176,7 @@ impl Shape {
         self.has_strings || self.has_numbers || self.has_bools
     }
 
-    fn is_only_strings(&self) -> bool {
+    pub fn is_only_strings(&self) -> bool {
         self.has_strings && !self.has_numbers && !self.has_bools
     }
 
@@ -180,7 +185,7 @@ impl Shape {
         Spelling { date_order: given.date_order.or(shown), decimal: Some(Decimal::Point) }
     }
 
-    fn data_type(&self, given: Spelling) -> DataType {
+    pub fn data_type(&self, given: Spelling) -> DataType {
         match (&self.items, &self.members, self.has_scalars()) {
             (None, None, false) => DataType::Null,
             (None, None, true) => self.scalar_type(given),
@@ -205,32 +210,17 @@ impl Shape {
             _ => DataType::Utf8,
         }
     }
-
-    /// Returns the column for a key of this shape.
-    pub fn into_column(self, name: &str, given: Spelling) -> Column {
-        let mut column = if self.items.is_some() || self.members.is_some() {
-            Column::declared(Arc::new(Field::new(name, self.data_type(given), true)), None)
-        } else if self.is_only_strings() {
-            Column::text(name, Typing::TextOrTimes)
-        } else {
-            Column::text(name, Typing::Inferred)
-        };
-        column.is_blank = self.data_type(given).is_null();
-        column.decimal = self.has_fractions.then_some(Decimal::Point);
-        column.shape = Some(Arc::new(self));
-        column
-    }
 }
 
 /// Turns values, as JSON texts, into an array of a given type.
 #[derive(Clone, Copy)]
-pub(super) struct Decoder<'a> {
+pub(super) struct JsonDecoder<'a> {
     /// The values' shape, which says whether days or months come first in their dates.
-    pub shape: Option<&'a Shape>,
+    pub shape: Option<&'a JsonShape>,
     pub given: Spelling,
 }
 
-impl Decoder<'_> {
+impl JsonDecoder<'_> {
     pub fn decode(self, values: &[Option<&str>], to: &DataType) -> Result<ArrayRef, Fault> {
         match to {
             DataType::Struct(fields) => self.structs(values, fields),
@@ -245,7 +235,7 @@ impl Decoder<'_> {
                 let cells = values.iter().enumerate();
                 let cells = cells.map(|(row, value)| value.map(cell).transpose().map_err(at(row)));
                 let cells = cells.collect::<Result<StringArray, _>>()?;
-                let spelling = self.shape.unwrap_or(&Shape::default()).spelling(self.given);
+                let spelling = self.shape.unwrap_or(&JsonShape::default()).spelling(self.given);
                 conform(&convert(&cells, to, spelling)?, to).map_err(at(0))
             }
         }
@@ -281,7 +271,7 @@ impl Decoder<'_> {
         let mut field_values: Vec<Vec<(usize, Option<&str>)>> = vec![Vec::new(); fields.len()];
         for (row, value) in values.iter().enumerate() {
             let Some(json) = value else { continue };
-            let object: Object = parse(json).map_err(|_| Misread::Misfit.fault(row, json))?;
+            let object: JsonObject = parse(json).map_err(|_| Misread::Misfit.fault(row, json))?;
             for (name, value) in object.0 {
                 if let Some(&index) =
                     exact.get(&*name.0).or_else(|| folded.get(&fold_name(&name.0)))

@@ -10,19 +10,18 @@ use foldhash::HashMap;
 use thence_error::{Error, Message, Position, Result};
 use thence_runtime::Pool;
 
-use super::chunks::{Chunk, chunks, newline_of, whole_lines};
-use super::encoding::Text;
-use super::growing::Body;
-use super::json_line::{Object, check_surrogates, depth, mend_python_floats, not_an_object};
-use super::json_shape::{Members, Names, cell};
-use super::reader::{Pending, Reader, Rows, Scan};
-use super::source::{Source, empty_file};
-use super::subset::{Keeps, Out, copy_lines};
+use super::chunks::{TextChunk, chunks, newline_of, whole_lines};
+use super::copying::copy_lines;
+use super::encoding::TextSource;
+use super::json_line::{JsonObject, check_surrogates, depth, mend_python_floats, not_an_object};
+use super::json_shape::{KeyMatching, Members, cell};
+use super::reader::{FileScan, Out, PendingRows, Reader, RowFilter, Rows, TextBody};
+use super::source::{ByteSource, empty_file};
 use super::{Column, Encoding, PartSize, ReadOptions, Size, Unreadable, absence_column, fold_name};
 use crate::limits::{check_columns, check_nesting};
 
 pub(super) struct JsonlReader {
-    text: Text,
+    text: TextSource,
     newline: u8,
     rejects_bad_rows: bool,
     columns: Vec<Column>,
@@ -36,23 +35,22 @@ pub(super) struct JsonlReader {
 
 impl JsonlReader {
     pub fn open(
-        source: Source,
+        source: ByteSource,
         options: &ReadOptions,
         pool: &Pool,
         notices: &mut Vec<Message>,
     ) -> Result<Self> {
         let newline = newline_of(&source.head(64 << 10)?);
-        let text = Text::new(source, options, notices)?;
-        let (columns, positions, unseen, absences, size) = Default::default();
+        let text = TextSource::new(source, options, notices)?;
         let mut reader = Self {
             text,
             newline,
             rejects_bad_rows: options.rejects_bad_rows,
-            columns,
-            positions,
-            unseen,
-            absences,
-            size,
+            columns: Vec::new(),
+            positions: Default::default(),
+            unseen: Default::default(),
+            absences: Vec::new(),
+            size: Size::default(),
         };
         let target = (pool.resources.part_bytes / 4).clamp(1, 1 << 20);
 
@@ -63,7 +61,7 @@ impl JsonlReader {
             |chunk| reader.keys(chunk),
             |(chunk_keys, part)| {
                 size = Size { rows: size.rows + part.rows, bytes: size.bytes + part.bytes };
-                keys.add(&chunk_keys, Names::Exact);
+                keys.add(&chunk_keys, KeyMatching::Exact);
                 check_columns(keys.shapes.len())
             },
         )?;
@@ -94,7 +92,7 @@ impl JsonlReader {
         let shapes = keys.shapes.into_iter();
         reader.columns = shapes
             .map(|(name, shape)| {
-                planned(&name).unwrap_or_else(|| shape.into_column(&name, options.spelling))
+                planned(&name).unwrap_or_else(|| Column::of_json(&name, shape, options.spelling))
             })
             .collect();
         reader.positions = keys.positions;
@@ -102,15 +100,15 @@ impl JsonlReader {
         Ok(reader)
     }
 
-    fn chunks(&self, target: usize) -> Result<impl Iterator<Item = Result<Chunk>> + use<>> {
-        Ok(chunks(self.text.stream(0)?, target, (1, self.newline), whole_lines))
+    fn chunks(&self, target: usize) -> Result<impl Iterator<Item = Result<TextChunk>> + use<>> {
+        Ok(chunks(self.text.stream(0)?, target, 1, self.newline, whole_lines))
     }
 
     /// Calls `each` with every object of a chunk and its line. Returns the rejected lines.
     fn objects(
         &self,
-        chunk: Chunk,
-        mut each: impl FnMut(u64, Object) -> Result<()>,
+        chunk: TextChunk,
+        mut each: impl FnMut(u64, JsonObject) -> Result<()>,
     ) -> Result<Vec<Unreadable>> {
         let first_line = chunk.first_line;
         let text = self.text.check(chunk)?;
@@ -142,7 +140,7 @@ impl JsonlReader {
         Ok(unreadable)
     }
 
-    fn keys(&self, chunk: Chunk) -> Result<(Members, Size)> {
+    fn keys(&self, chunk: TextChunk) -> Result<(Members, Size)> {
         let mut keys = Members::default();
         let mut size = Size { rows: 0, bytes: chunk.bytes.len() as u64 };
         self.objects(chunk, |_, object| {
@@ -158,7 +156,7 @@ impl JsonlReader {
         Ok((keys, size))
     }
 
-    fn parse(&self, chunk: Chunk, columns: &[usize]) -> Result<JsonlRows> {
+    fn parse(&self, chunk: TextChunk, columns: &[usize]) -> Result<JsonlRows> {
         let mut lines = Vec::new();
         let mut builders: Vec<Option<StringBuilder>> = self.columns.iter().map(|_| None).collect();
         for &column in columns {
@@ -204,15 +202,15 @@ impl Reader for JsonlReader {
         self.columns.clone()
     }
 
-    fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()> {
-        copy_lines(self, (&self.text, self.newline), keeps, out)
+    fn copy(&self, keeps: RowFilter<'_>, out: Out<'_>) -> Result<()> {
+        copy_lines(self, &self.text, self.newline, keeps, out)
     }
 
-    fn body(&self) -> Option<Body> {
-        Some(Body { start: (self.text.bom, 1), newline: self.newline })
+    fn body(&self) -> Option<TextBody> {
+        Some(TextBody { start: (self.text.bom, 1), newline: self.newline })
     }
 
-    fn piece(&self, chunk: Chunk) -> Result<Box<dyn Rows + '_>> {
+    fn piece(&self, chunk: TextChunk) -> Result<Box<dyn Rows + '_>> {
         let chunk = self.text.decode(chunk)?;
         let text = std::str::from_utf8(&chunk.bytes).ok().filter(|_| self.newline == b'\n');
         let source = text.map(|text| (Arc::new(text.to_owned()), chunk.first_line));
@@ -229,13 +227,13 @@ impl Reader for JsonlReader {
         }
     }
 
-    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>> {
+    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<FileScan<'_>> {
         let columns: Arc<[usize]> = columns.into();
         Ok(Box::new(self.chunks(self.size.text_in(size))?.map(move |chunk| {
             let chunk = chunk?;
             let columns = columns.clone();
             let load = move || Ok(Box::new(self.parse(chunk, &columns)?) as Box<dyn Rows>);
-            Ok(Box::new(load) as Pending)
+            Ok(Box::new(load) as PendingRows)
         })))
     }
 }

@@ -5,8 +5,8 @@
 mod binary;
 mod chunks;
 mod column;
-mod conform;
 mod content;
+mod copying;
 mod csv;
 mod detection;
 mod encoding;
@@ -27,20 +27,22 @@ mod source;
 mod subset;
 mod survey;
 mod table;
-pub(crate) mod thrift;
 mod upload;
 mod xlsx;
 mod xlsx_cells;
 
-pub use column::{Column, Typing, find_column, fold_name, plain_type};
-pub use conform::conform;
+pub use column::{Column, Typing};
 pub use content::Content;
 pub use frame::Frame;
 pub use growing::{Growing, Member};
 pub use locate::{Located, covers, is_private, listed};
-pub use options::{Encoding, Format, ReadOptions, absence_column, separator};
+pub use options::{Encoding, ReadOptions, absence_column, separator};
 pub use part::{Part, Slice};
 pub use reader::{PartSize, Share, Size, Tally, Unreadable};
 pub use survey::{Extent, Survey};
 pub use table::Table;
 pub use upload::Upload;
+
+pub use crate::conform::{conform, plain_type};
+pub use crate::format::Format;
+pub use crate::names::{find_column, fold_name};

@@ -20,12 +20,12 @@ use parquet::schema::types::TypePtr;
 use thence_error::{Position, Result};
 use thence_storage::SharedFile;
 
-use super::column::plain_type;
+use super::copying::kept;
 use super::parquet_bytes::ParquetBytes;
-use super::reader::{Pending, Reader, Rows, Scan, scan_decoded};
-use super::source::Source;
-use super::subset::{Keeps, Out, kept};
+use super::reader::{FileScan, Out, PendingRows, Reader, RowFilter, Rows, scan_decoded};
+use super::source::ByteSource;
 use super::{Column, PartSize, Size, parquet_footer};
+use crate::conform::plain_type;
 use crate::errors::{damaged, decode};
 use crate::nested::{any_leaf, leaves, map_leaf_types, map_leaves};
 use crate::output::Chunk;
@@ -36,7 +36,7 @@ const FORMAT: &str = "Parquet";
 const FEW_ROWS: usize = 16_384;
 
 pub(super) struct ParquetReader {
-    source: Source,
+    source: ByteSource,
     columns: Vec<Column>,
     /// For each column, the range of its Parquet leaf columns.
     leaves: Vec<Range<usize>>,
@@ -51,7 +51,7 @@ pub(super) struct ParquetReader {
 }
 
 /// Row groups that make one part, or, with `batch_rows`, one row group that makes several.
-struct Cut {
+struct GroupRun {
     groups: Range<usize>,
     first_row: u64,
     rows: usize,
@@ -59,7 +59,7 @@ struct Cut {
 }
 
 impl ParquetReader {
-    pub fn open(source: Source) -> Result<Self> {
+    pub fn open(source: ByteSource) -> Result<Self> {
         let file = source.file()?;
         let footer = decode(FORMAT, || parquet_footer::load(&file))?;
         let schema = footer.parquet_schema();
@@ -176,8 +176,8 @@ impl ParquetReader {
         Size { rows, bytes: chunks.map(decoded_bytes).fold(0, u64::saturating_add) }
     }
 
-    fn cuts(&self, columns: &[usize], part: PartSize) -> Vec<Cut> {
-        let mut cuts = Vec::<Cut>::new();
+    fn cuts(&self, columns: &[usize], part: PartSize) -> Vec<GroupRun> {
+        let mut cuts = Vec::<GroupRun>::new();
         let mut first_row = 0;
         for group in 0..self.plain.metadata().num_row_groups() {
             let size = self.group_size(group, columns);
@@ -193,32 +193,12 @@ impl ParquetReader {
                 _ => {
                     let batch_rows =
                         (rows > max_rows).then(|| rows.div_ceil(rows.div_ceil(max_rows)));
-                    cuts.push(Cut { groups: group..group + 1, first_row, rows, batch_rows });
+                    cuts.push(GroupRun { groups: group..group + 1, first_row, rows, batch_rows });
                 }
             }
             first_row += size.rows;
         }
         cuts
-    }
-
-    /// Whether each part of a scan of `columns` is one whole row group.
-    pub fn keeps_groups(&self, columns: &[usize], part: PartSize) -> bool {
-        self.cuts(columns, part).iter().all(|cut| cut.groups.len() == 1 && cut.batch_rows.is_none())
-    }
-
-    /// Returns a column's Parquet type, if `accepts` allows the compression of all its chunks.
-    pub fn stored_as(
-        &self,
-        column: usize,
-        accepts: &dyn Fn(Compression) -> bool,
-    ) -> Option<&TypePtr> {
-        let groups = 0..self.plain.metadata().num_row_groups();
-        let mut chunks = groups.flat_map(|group| self.chunks(group, column));
-        self.columns[column]
-            .stored
-            .as_ref()
-            .filter(|_| !(self.has_signed_intervals && self.has_intervals(column)))
-            .filter(|_| chunks.all(|chunk| accepts(chunk.compression())))
     }
 
     fn batches(
@@ -251,7 +231,7 @@ impl ParquetReader {
     }
 }
 
-impl Cut {
+impl GroupRun {
     fn is_small(&self) -> bool {
         self.batch_rows.is_none() && self.rows < FEW_ROWS * self.groups.len().min(16)
     }
@@ -331,7 +311,7 @@ fn decoded_bytes(chunk: &ColumnChunkMetaData) -> u64 {
 }
 
 impl Reader for ParquetReader {
-    fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()> {
+    fn copy(&self, keeps: RowFilter<'_>, out: Out<'_>) -> Result<()> {
         let file = self.source.file()?;
         let footer = decode(FORMAT, || parquet_footer::load(&file))?;
         let builder =
@@ -356,7 +336,7 @@ impl Reader for ParquetReader {
         groups.map(|group| self.group_size(group, columns)).sum()
     }
 
-    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>> {
+    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<FileScan<'_>> {
         self.scan_near(columns, size, 0..u64::MAX, 0)
     }
 
@@ -366,7 +346,7 @@ impl Reader for ParquetReader {
         size: PartSize,
         wanted: std::ops::Range<u64>,
         rows: u64,
-    ) -> Result<Scan<'_>> {
+    ) -> Result<FileScan<'_>> {
         // A row group goes to one process, and is not cut for the sake of equal shares.
         let cuts = if rows == 0 {
             self.cuts(&columns, size)
@@ -378,11 +358,12 @@ impl Reader for ParquetReader {
         };
         let file = self.source.file()?;
         let parts = cuts.into_iter().filter(move |cut| wanted.contains(&cut.first_row)).flat_map(
-            move |cut| -> Scan<'_> {
+            move |cut| -> FileScan<'_> {
                 let Some(rows) = cut.batch_rows else {
-                    let rows = Box::new(Groups { reader: self, file: file.clone(), cut });
+                    let rows = Box::new(GroupRows { reader: self, file: file.clone(), cut });
                     return Box::new(
-                        [Ok(Box::new(move || Ok(rows as Box<dyn Rows>)) as Pending)].into_iter(),
+                        [Ok(Box::new(move || Ok(rows as Box<dyn Rows>)) as PendingRows)]
+                            .into_iter(),
                     );
                 };
                 match self.batches(&file, cut.groups, &columns, rows) {
@@ -394,19 +375,29 @@ impl Reader for ParquetReader {
         Ok(Box::new(parts))
     }
 
-    fn as_parquet(&self) -> Option<&ParquetReader> {
-        Some(self)
+    fn keeps_groups(&self, columns: &[usize], part: PartSize) -> bool {
+        self.cuts(columns, part).iter().all(|cut| cut.groups.len() == 1 && cut.batch_rows.is_none())
+    }
+
+    fn stored_as(&self, column: usize, accepts: &dyn Fn(Compression) -> bool) -> Option<&TypePtr> {
+        let groups = 0..self.plain.metadata().num_row_groups();
+        let mut chunks = groups.flat_map(|group| self.chunks(group, column));
+        self.columns[column]
+            .stored
+            .as_ref()
+            .filter(|_| !(self.has_signed_intervals && self.has_intervals(column)))
+            .filter(|_| chunks.all(|chunk| accepts(chunk.compression())))
     }
 }
 
 /// A part made of whole row groups, whose columns are decoded on demand.
-struct Groups<'a> {
+struct GroupRows<'a> {
     reader: &'a ParquetReader,
     file: SharedFile,
-    cut: Cut,
+    cut: GroupRun,
 }
 
-impl Groups<'_> {
+impl GroupRows<'_> {
     fn only(
         &self,
         mut batches: impl Iterator<Item = Result<RecordBatch>>,
@@ -417,7 +408,7 @@ impl Groups<'_> {
     }
 }
 
-impl Rows for Groups<'_> {
+impl Rows for GroupRows<'_> {
     fn count(&self) -> usize {
         self.cut.rows
     }

@@ -10,7 +10,7 @@ use parquet::file::metadata::{
 use thence_storage::SharedFile;
 
 use super::parquet_bytes::ParquetBytes;
-use super::thrift;
+use crate::thrift;
 
 /// The length of `PAR1`, with which a file begins.
 const MAGIC_BYTES: i64 = 4;

@@ -1,4 +1,4 @@
-//! A run of a table's rows: the unit of work.
+//! Cutting a table into parts: runs of its rows, which are the unit of work.
 
 use std::iter::repeat_n;
 use std::sync::Arc;
@@ -6,18 +6,84 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, StringArray, new_null_array};
 use thence_error::{Error, ErrorKind, Position, Result};
 
-use super::json_shape::Decoder;
-use super::reader::{Pending, Rows};
-use super::table::{Origin, TableFile};
-use super::{Format, Table, Tally, Unreadable, conform};
+use super::json_shape::JsonDecoder;
+use super::reader::{PendingRows, Rows};
+use super::table::{ColumnOrigin, TableFile};
+use super::{Format, PartSize, Share, Table, Tally, Unreadable, conform};
 use crate::Fault;
 use crate::output::{Chunk, Lines};
+
+impl Table {
+    /// Cuts the table into slices, the same way each time. Their parts can give `columns`.
+    pub fn scan(
+        &self,
+        columns: &[usize],
+        size: PartSize,
+    ) -> impl Iterator<Item = Result<Slice<'_>>> + use<'_> {
+        self.scan_share(columns, size, None)
+    }
+
+    /// As [`Self::scan`], for one `share` of the table. A share is cut by the table's size alone,
+    /// so that every process cuts alike.
+    pub fn scan_share(
+        &self,
+        columns: &[usize],
+        mut size: PartSize,
+        share: Option<Share>,
+    ) -> impl Iterator<Item = Result<Slice<'_>>> + use<'_> {
+        let columns = columns.to_vec();
+        let mut before = 0;
+        let rows_of = |file: &TableFile, columns: &[usize]| {
+            file.reader.size(&file.stored(columns)).rows.max(1)
+        };
+        let wanted = share.map(|share| {
+            let total: u64 = self.files.iter().map(|file| rows_of(file, &columns)).sum();
+            let max_rows = ((16 << 20) / self.size(&columns).row_bytes()).clamp(1, 1 << 20);
+            size = PartSize {
+                bytes: 32 << 20,
+                text_bytes: 16 << 20,
+                rows: (total as usize / (16 * share.count)).clamp(1, max_rows),
+            };
+            share.of(total)
+        });
+        self.files.iter().flat_map(move |file| {
+            let stored = file.stored(&columns);
+            let scan = match &wanted {
+                None => file.reader.scan(stored, size),
+                Some(wanted) => {
+                    let start = before;
+                    let rows = rows_of(file, &columns);
+                    before += rows;
+                    match wanted.start.saturating_sub(start).min(rows)
+                        ..wanted.end.saturating_sub(start).min(rows)
+                    {
+                        range if range.is_empty() => Ok(Box::new(std::iter::empty()) as _),
+                        range => file.reader.scan_near(
+                            stored,
+                            size,
+                            range.start..if range.end == rows { u64::MAX } else { range.end },
+                            rows,
+                        ),
+                    }
+                }
+            };
+            let (scan, failure) = match scan {
+                Ok(scan) => (Some(scan), None),
+                Err(error) => (None, Some(Err(error))),
+            };
+            scan.into_iter().flatten().chain(failure).map(move |pending| match pending {
+                Ok(pending) => Ok(Slice { table: self, file, pending }),
+                Err(error) => Err(file.explain(error)),
+            })
+        })
+    }
+}
 
 /// A part before the work of parsing it, which belongs on a worker.
 pub struct Slice<'a> {
     pub(super) table: &'a Table,
     pub(super) file: &'a TableFile,
-    pub(super) pending: Pending<'a>,
+    pub(super) pending: PendingRows<'a>,
 }
 
 impl<'a> Slice<'a> {
@@ -47,11 +113,11 @@ impl Part<'_> {
         let array = |&index: &usize| {
             let column = &self.table.columns()[index];
             let array = match &self.file.origins[index] {
-                Origin::Stored(file_column) => {
+                ColumnOrigin::Stored(file_column) => {
                     decoded[stored.binary_search(file_column).expect("listed above")].clone()
                 }
-                Origin::Constant(None) => new_null_array(&column.data_type, self.rows()),
-                Origin::Constant(Some(value)) => {
+                ColumnOrigin::Constant(None) => new_null_array(&column.data_type, self.rows()),
+                ColumnOrigin::Constant(Some(value)) => {
                     Arc::new(StringArray::from_iter_values(repeat_n(value, self.rows())))
                 }
             };
@@ -61,7 +127,7 @@ impl Part<'_> {
                 && let Some(texts) = array.as_string_opt::<i32>()
             {
                 let decoder =
-                    Decoder { shape: column.shape.as_deref(), given: self.table.spelling };
+                    JsonDecoder { shape: column.shape.as_deref(), given: self.table.spelling };
                 let decoded = decoder.decode(&Vec::from_iter(texts), &column.data_type);
                 return decoded.map_err(|fault| self.locate_error(index, fault));
             }
@@ -74,15 +140,16 @@ impl Part<'_> {
     /// A column of text as a dictionary with `u32` codes, if that is how it is stored.
     pub fn coded(&self, column: usize) -> Result<Option<ArrayRef>> {
         match self.file.origins[column] {
-            Origin::Stored(file_column) => self.located(self.rows.coded(file_column)),
-            Origin::Constant(_) => Ok(None),
+            ColumnOrigin::Stored(file_column) => self.located(self.rows.coded(file_column)),
+            ColumnOrigin::Constant(_) => Ok(None),
         }
     }
 
     /// The rows' own text, if writing `columns` with this separator would give exactly that.
     pub fn lines(&self, columns: &[usize], separator: u8) -> Option<Lines> {
-        let in_place =
-            |(index, &column): (usize, &usize)| self.file.origins[column] == Origin::Stored(index);
+        let in_place = |(index, &column): (usize, &usize)| {
+            self.file.origins[column] == ColumnOrigin::Stored(index)
+        };
         let whole =
             columns.len() == self.table.columns().len() && columns.iter().enumerate().all(in_place);
         whole.then(|| self.rows.lines(separator))?
@@ -91,8 +158,8 @@ impl Part<'_> {
     /// The stored chunks of a column that [`Table::copyable`] allowed.
     pub fn chunks(&self, column: usize) -> Result<Vec<Chunk>> {
         let chunks = match self.file.origins[column] {
-            Origin::Stored(file_column) => self.located(self.rows.chunks(file_column))?,
-            Origin::Constant(_) => None,
+            ColumnOrigin::Stored(file_column) => self.located(self.rows.chunks(file_column))?,
+            ColumnOrigin::Constant(_) => None,
         };
         chunks.ok_or_else(|| Error::new(ErrorKind::Internal, "the part is not one row group"))
     }

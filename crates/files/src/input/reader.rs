@@ -1,14 +1,15 @@
 //! What each format provides to a table.
 
+use std::io::Write;
 use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
+use parquet::basic::Compression as Codec;
+use parquet::schema::types::TypePtr;
 use thence_error::{Error, Message, Position, Result, message};
 
-use super::growing::Body;
-use super::parquet::ParquetReader;
-use super::subset::{Keeps, Out};
+use super::chunks::TextChunk;
 use super::{Column, Encoding};
 use crate::output::{Chunk, Lines};
 
@@ -108,10 +109,24 @@ pub struct Unreadable {
     pub text: String,
 }
 
-/// Work that a worker turns into rows.
-pub(super) type Pending<'a> = Box<dyn FnOnce() -> Result<Box<dyn Rows + 'a>> + Send + 'a>;
+/// Where a text's rows begin, and how they end.
+#[derive(Clone, Copy)]
+pub(super) struct TextBody {
+    /// The byte offset at which the rows begin, and its line number.
+    pub start: (usize, u64),
+    pub newline: u8,
+}
 
-pub(super) type Scan<'a> = Box<dyn Iterator<Item = Result<Pending<'a>>> + 'a>;
+/// Says of each row in turn whether to keep it.
+pub type RowFilter<'k> = &'k mut dyn FnMut() -> Result<bool>;
+
+/// Where a copy of a file is written.
+pub(super) type Out<'o> = &'o mut (dyn Write + Send);
+
+/// Work that a worker turns into rows.
+pub(super) type PendingRows<'a> = Box<dyn FnOnce() -> Result<Box<dyn Rows + 'a>> + Send + 'a>;
+
+pub(super) type FileScan<'a> = Box<dyn Iterator<Item = Result<PendingRows<'a>>> + 'a>;
 
 /// Reads one file, in one format.
 pub(super) trait Reader: Send + Sync {
@@ -120,7 +135,7 @@ pub(super) trait Reader: Send + Sync {
     fn size(&self, columns: &[usize]) -> Size;
 
     /// Cuts the file, the same way each time. The rows need only give `columns`, which ascend.
-    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>>;
+    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<FileScan<'_>>;
 
     /// Returns the parts of a scan that are estimated to begin in the `wanted` range of rows.
     /// `rows` is the estimated number in the file.
@@ -130,7 +145,7 @@ pub(super) trait Reader: Send + Sync {
         size: PartSize,
         wanted: Range<u64>,
         rows: u64,
-    ) -> Result<Scan<'_>> {
+    ) -> Result<FileScan<'_>> {
         let parts = self
             .scan(columns, size)?
             .zip((0u64..).map(move |index| (index * size.rows as u64).min(rows - 1)));
@@ -143,7 +158,7 @@ pub(super) trait Reader: Send + Sync {
     }
 
     /// Writes the file again, with only the rows to keep.
-    fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()>;
+    fn copy(&self, keeps: RowFilter<'_>, out: Out<'_>) -> Result<()>;
 
     /// What separates the cells, in a format that has such a thing.
     fn separator(&self) -> Option<u8> {
@@ -151,17 +166,23 @@ pub(super) trait Reader: Send + Sync {
     }
 
     /// Returns where the rows begin, if the file is text that can be read a piece at a time.
-    fn body(&self) -> Option<Body> {
+    fn body(&self) -> Option<TextBody> {
         None
     }
 
     /// Parses a chunk of whole rows in this file's dialect. Only for a reader with a
     /// [`Self::body`].
-    fn piece(&self, _: super::chunks::Chunk) -> Result<Box<dyn Rows + '_>> {
+    fn piece(&self, _: TextChunk) -> Result<Box<dyn Rows + '_>> {
         Err(Error::new(thence_error::ErrorKind::Internal, "the format has no pieces"))
     }
 
-    fn as_parquet(&self) -> Option<&ParquetReader> {
+    /// Whether each part of a scan of `columns` is one whole Parquet row group.
+    fn keeps_groups(&self, _columns: &[usize], _size: PartSize) -> bool {
+        false
+    }
+
+    /// Returns a column's Parquet type, if `accepts` allows the compression of all its chunks.
+    fn stored_as(&self, _column: usize, _accepts: &dyn Fn(Codec) -> bool) -> Option<&TypePtr> {
         None
     }
 }
@@ -210,7 +231,7 @@ pub(super) trait Rows: Send + Sync {
 }
 
 /// Rows that a reader with one cursor has decoded already.
-struct Decoded {
+struct DecodedRows {
     batch: RecordBatch,
     columns: Vec<usize>,
     first_row: u64,
@@ -221,15 +242,15 @@ pub(super) fn scan_decoded<'a>(
     batches: impl Iterator<Item = Result<RecordBatch>> + 'a,
     columns: Vec<usize>,
     mut first_row: u64,
-) -> Scan<'a> {
+) -> FileScan<'a> {
     Box::new(batches.map(move |batch| {
-        let rows = Decoded { batch: batch?, columns: columns.clone(), first_row };
+        let rows = DecodedRows { batch: batch?, columns: columns.clone(), first_row };
         first_row += rows.count() as u64;
-        Ok(Box::new(move || Ok(Box::new(rows) as Box<dyn Rows>)) as Pending<'a>)
+        Ok(Box::new(move || Ok(Box::new(rows) as Box<dyn Rows>)) as PendingRows<'a>)
     }))
 }
 
-impl Rows for Decoded {
+impl Rows for DecodedRows {
     fn count(&self) -> usize {
         self.batch.num_rows()
     }

@@ -10,11 +10,12 @@ use flate2::bufread::MultiGzDecoder;
 use thence_error::{Error, ErrorCode, ErrorKind, Result};
 use thence_storage::{Location, SharedFile, StoredFile, VersionPin, spill_error};
 
-use super::options::{Format, ReadOptions};
+use super::options::ReadOptions;
 use crate::errors::damaged;
+use crate::format::Format;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Codec {
+enum StreamCodec {
     None,
     Gzip,
     Zstd,
@@ -25,14 +26,14 @@ enum SourceBytes {
     Open(SharedFile),
 }
 
-pub(super) struct Source {
+pub(super) struct ByteSource {
     bytes: SourceBytes,
-    codec: Codec,
+    codec: StreamCodec,
     /// The one version that may be read, unless the file may grow.
     pub pinned: Option<Arc<VersionPin>>,
 }
 
-impl Source {
+impl ByteSource {
     /// Opens a file, an object, or `-` for standard input. A pipe is copied to a temporary file.
     /// Unless a file [may grow](ReadOptions::may_grow), a later change to it is an error.
     pub fn new(location: &Location, options: &ReadOptions, temp_dir: &Path) -> Result<Self> {
@@ -45,32 +46,36 @@ impl Source {
         };
         let pinned = (!options.may_grow).then(|| file.pin());
         let bytes = SourceBytes::Stored(Box::new(file));
-        let source = Self { bytes, codec: Codec::None, pinned: pinned.clone() };
+        let source = Self { bytes, codec: StreamCodec::None, pinned: pinned.clone() };
         source.sniffed().map_err(|error| pinned.iter().fold(error, |error, pin| pin.explain(error)))
     }
 
     /// Sets the source's compression from its first bytes.
     pub fn sniffed(self) -> Result<Self> {
-        let stored = Self { codec: Codec::None, ..self };
+        let stored = Self { codec: StreamCodec::None, ..self };
         let codec = match stored.head(4)?[..] {
-            [0x1f, 0x8b, ..] => Codec::Gzip,
-            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Codec::Zstd,
-            _ => Codec::None,
+            [0x1f, 0x8b, ..] => StreamCodec::Gzip,
+            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => StreamCodec::Zstd,
+            _ => StreamCodec::None,
         };
         Ok(Self { codec, ..stored })
     }
 
     pub fn is_compressed(&self) -> bool {
-        self.codec != Codec::None
+        self.codec != StreamCodec::None
     }
 
     pub fn temporary(file: SharedFile) -> Self {
-        Self { bytes: SourceBytes::Open(file), codec: Codec::None, pinned: None }
+        Self { bytes: SourceBytes::Open(file), codec: StreamCodec::None, pinned: None }
     }
 
     /// Returns the decompressed bytes, in a file that can be read at any offset.
     pub fn decompressed(self, temp_dir: &Path) -> Result<Self> {
-        if self.codec == Codec::None { Ok(self) } else { Self::copy(self.stream()?, temp_dir) }
+        if self.codec == StreamCodec::None {
+            Ok(self)
+        } else {
+            Self::copy(self.stream()?, temp_dir)
+        }
     }
 
     pub fn copy(mut from: impl Read, temp_dir: &Path) -> Result<Self> {
@@ -102,11 +107,11 @@ impl Source {
 
     fn decompress<'a>(&self, stored: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
         Ok(match self.codec {
-            Codec::None => Box::new(stored),
-            Codec::Gzip => {
+            StreamCodec::None => Box::new(stored),
+            StreamCodec::Gzip => {
                 Box::new(MultiGzDecoder::new(BufReader::with_capacity(32 << 10, stored)))
             }
-            Codec::Zstd => Box::new(zstd::Decoder::new(stored).map_err(read_error)?),
+            StreamCodec::Zstd => Box::new(zstd::Decoder::new(stored).map_err(read_error)?),
         })
     }
 
@@ -121,7 +126,7 @@ impl Source {
     pub fn estimated_length(&self) -> Result<u64> {
         let file = self.file()?;
         let stored = file.size();
-        if self.codec == Codec::None {
+        if self.codec == StreamCodec::None {
             return Ok(stored);
         }
         let mut counted = file.take(stored);

@@ -8,7 +8,7 @@ use thence_error::{Error, ErrorKind, Message, Result, Setting, message};
 use thence_runtime::Pool;
 use thence_storage::{Location, VersionPin, changed};
 
-use super::column::{make_distinct, pair_names};
+use super::column::make_distinct;
 use super::csv::CsvReader;
 use super::frame::{Frame, FrameReader};
 use super::ipc::IpcReader;
@@ -16,12 +16,12 @@ use super::jsonl::JsonlReader;
 use super::locate::{Located, label, locate};
 use super::parquet::ParquetReader;
 use super::reader::Reader;
-use super::source::Source;
+use super::source::ByteSource;
 use super::{
-    Column, Format, PartSize, ReadOptions, Share, Size, Slice, Typing, find_column, fold_name,
-    plain_type, xlsx,
+    Column, Format, PartSize, ReadOptions, Size, Typing, find_column, fold_name, plain_type, xlsx,
 };
 use crate::limits::{check_columns, check_nesting};
+use crate::names::pair_names;
 use crate::nested::depth;
 use crate::output::Compression;
 use crate::text::{Decimal, Spelling, quote};
@@ -46,18 +46,18 @@ pub(super) struct TableFile {
     pub format: Format,
     pub reader: Box<dyn Reader>,
     /// Where each column of the table comes from, in this file.
-    pub origins: Vec<Origin>,
+    pub origins: Vec<ColumnOrigin>,
     pinned: Option<Arc<VersionPin>>,
 }
 
-struct Opened {
+struct OpenedFile {
     format: Format,
     reader: Box<dyn Reader>,
     pinned: Option<Arc<VersionPin>>,
 }
 
 #[derive(Clone, PartialEq)]
-pub(super) enum Origin {
+pub(super) enum ColumnOrigin {
     /// A column of the file.
     Stored(usize),
     /// A partition's value, or null where the file lacks the column.
@@ -78,7 +78,7 @@ impl Table {
                 .and_then(|found| found.strip_prefix(&pool.resources.folder).ok());
             let label = label(relative.unwrap_or(file.location.name()));
             let mut notices = Vec::new();
-            let source = Source::new(&file.location, options, &pool.resources.temp_dir);
+            let source = ByteSource::new(&file.location, options, &pool.resources.temp_dir);
             let opened = source
                 .and_then(|source| open_file(&file.location, source, options, pool, &mut notices));
             opened
@@ -92,7 +92,7 @@ impl Table {
 
     /// Opens one file of a folder or a glob as a table by itself.
     pub fn of_located(located: &Located, options: &ReadOptions, pool: &Pool) -> Result<Self> {
-        let source = Source::new(&located.location, options, &pool.resources.temp_dir);
+        let source = ByteSource::new(&located.location, options, &pool.resources.temp_dir);
         Self::of_one(
             located,
             source.map_err(|error| error.in_file(&located.label()))?,
@@ -103,7 +103,7 @@ impl Table {
 
     pub(super) fn of_one(
         located: &Located,
-        source: Source,
+        source: ByteSource,
         options: &ReadOptions,
         pool: &Pool,
     ) -> Result<Self> {
@@ -159,7 +159,7 @@ impl Table {
             .add(
                 name.clone(),
                 file,
-                Opened { format: Format::Arrow, reader, pinned: None },
+                OpenedFile { format: Format::Arrow, reader, pinned: None },
                 Vec::new(),
             )
             .map_err(|error| error.in_file(&name))?;
@@ -183,7 +183,7 @@ impl Table {
         &mut self,
         label: String,
         file: Located,
-        Opened { format, reader, pinned }: Opened,
+        OpenedFile { format, reader, pinned }: OpenedFile,
         mut notices: Vec<Message>,
     ) -> Result<()> {
         let mut columns = reader.columns();
@@ -195,14 +195,16 @@ impl Table {
             self.repeated.push(name);
         }
         // A thousand files with the same title row need one notice.
-        notices.retain(|notice| !self.notices.iter().any(|said| said.ends_with(notice.as_str())));
+        notices.retain(|notice| {
+            !self.notices.iter().any(|earlier| earlier.ends_with(notice.as_str()))
+        });
         self.notices.extend(notices.iter().map(|notice| message!("{}: {}", label, notice)));
 
-        let mut origins: Vec<Origin> = (0..columns.len()).map(Origin::Stored).collect();
+        let mut origins: Vec<ColumnOrigin> = (0..columns.len()).map(ColumnOrigin::Stored).collect();
         for (name, value) in file.partitions {
             if !columns.iter().any(|column| fold_name(column.name()) == fold_name(&name)) {
                 columns.push(Column::text(&name, Typing::Inferred));
-                origins.push(Origin::Constant(value));
+                origins.push(ColumnOrigin::Constant(value));
             }
         }
         let origins = self.line_up(columns, origins)?;
@@ -218,10 +220,14 @@ impl Table {
     }
 
     /// Merges a file's columns into the table's, and returns their origins in the table's order.
-    fn line_up(&mut self, columns: Vec<Column>, origins: Vec<Origin>) -> Result<Vec<Origin>> {
+    fn line_up(
+        &mut self,
+        columns: Vec<Column>,
+        origins: Vec<ColumnOrigin>,
+    ) -> Result<Vec<ColumnOrigin>> {
         let names: Vec<&str> = columns.iter().map(Column::name).collect();
         let partners = pair_names(&names, &Vec::from_iter(self.columns.iter().map(Column::name)));
-        let mut lined_up = vec![Origin::Constant(None); self.columns.len()];
+        let mut lined_up = vec![ColumnOrigin::Constant(None); self.columns.len()];
         for ((column, origin), partner) in columns.into_iter().zip(origins).zip(partners) {
             check_nesting(depth(&column.data_type))
                 .map_err(|error| error.in_column(column.name()))?;
@@ -254,10 +260,11 @@ impl Table {
             expected.iter().filter_map(|name| self.find(name).ok()).collect();
         let mut reported = HashSet::default();
         for file in &mut self.files {
-            file.origins.resize(self.columns.len(), Origin::Constant(None));
+            file.origins.resize(self.columns.len(), ColumnOrigin::Constant(None));
             for (index, column) in self.columns.iter().enumerate() {
                 let partition = format!("{}=", column.name());
-                if file.origins[index] != Origin::Constant(None) || file.label.contains(&partition)
+                if file.origins[index] != ColumnOrigin::Constant(None)
+                    || file.label.contains(&partition)
                 {
                     continue;
                 }
@@ -363,70 +370,6 @@ impl Table {
         self.files.iter().map(|file| file.reader.size(&file.stored(columns))).sum()
     }
 
-    /// Cuts the table into slices, the same way each time. Their parts can give `columns`.
-    pub fn scan(
-        &self,
-        columns: &[usize],
-        size: PartSize,
-    ) -> impl Iterator<Item = Result<Slice<'_>>> + use<'_> {
-        self.scan_share(columns, size, None)
-    }
-
-    /// As [`Self::scan`], for one `share` of the table. A share is cut by the table's size alone,
-    /// so that every process cuts alike.
-    pub fn scan_share(
-        &self,
-        columns: &[usize],
-        mut size: PartSize,
-        share: Option<Share>,
-    ) -> impl Iterator<Item = Result<Slice<'_>>> + use<'_> {
-        let columns = columns.to_vec();
-        let mut before = 0;
-        let rows_of = |file: &TableFile, columns: &[usize]| {
-            file.reader.size(&file.stored(columns)).rows.max(1)
-        };
-        let wanted = share.map(|share| {
-            let total: u64 = self.files.iter().map(|file| rows_of(file, &columns)).sum();
-            let max_rows = ((16 << 20) / self.size(&columns).row_bytes()).clamp(1, 1 << 20);
-            size = PartSize {
-                bytes: 32 << 20,
-                text_bytes: 16 << 20,
-                rows: (total as usize / (16 * share.count)).clamp(1, max_rows),
-            };
-            share.of(total)
-        });
-        self.files.iter().flat_map(move |file| {
-            let stored = file.stored(&columns);
-            let scan = match &wanted {
-                None => file.reader.scan(stored, size),
-                Some(wanted) => {
-                    let start = before;
-                    let rows = rows_of(file, &columns);
-                    before += rows;
-                    match wanted.start.saturating_sub(start).min(rows)
-                        ..wanted.end.saturating_sub(start).min(rows)
-                    {
-                        range if range.is_empty() => Ok(Box::new(std::iter::empty()) as _),
-                        range => file.reader.scan_near(
-                            stored,
-                            size,
-                            range.start..if range.end == rows { u64::MAX } else { range.end },
-                            rows,
-                        ),
-                    }
-                }
-            };
-            let (scan, failure) = match scan {
-                Ok(scan) => (Some(scan), None),
-                Err(error) => (None, Some(Err(error))),
-            };
-            scan.into_iter().flatten().chain(failure).map(move |pending| match pending {
-                Ok(pending) => Ok(Slice { table: self, file, pending }),
-                Err(error) => Err(file.explain(error)),
-            })
-        })
-    }
-
     /// For each of the `wanted` columns, whether the parts of a scan of `columns` can give its
     /// stored Parquet chunks, compressed as the output should be.
     pub fn copyable(
@@ -435,21 +378,15 @@ impl Table {
         (columns, size): (&[usize], PartSize),
         compression: Option<Compression>,
     ) -> Vec<bool> {
-        let whole = self.files.iter().all(|file| {
-            file.reader
-                .as_parquet()
-                .is_some_and(|reader| reader.keeps_groups(&file.stored(columns), size))
-        });
+        let whole =
+            self.files.iter().all(|file| file.reader.keeps_groups(&file.stored(columns), size));
         let accepts = |stored| Compression::accepts(compression, stored);
         let copyable = |&column: &usize| {
             let Column { stored, field, .. } = &self.columns[column];
             let stored = stored.as_ref().filter(|stored| whole && stored.name() == field.name());
-            let agrees = |file: &TableFile| match (&file.origins[column], file.reader.as_parquet())
-            {
-                (&Origin::Stored(file_column), Some(reader)) => {
-                    reader.stored_as(file_column, &accepts) == stored
-                }
-                _ => false,
+            let agrees = |file: &TableFile| match file.origins[column] {
+                ColumnOrigin::Stored(index) => file.reader.stored_as(index, &accepts) == stored,
+                ColumnOrigin::Constant(_) => false,
             };
             stored.is_some() && self.files.iter().all(agrees)
         };
@@ -466,8 +403,8 @@ impl TableFile {
     /// Returns the file's own indices for those of the table's `columns` that it stores, ascending.
     pub fn stored(&self, columns: &[usize]) -> Vec<usize> {
         let stored_index = |&column: &usize| match self.origins[column] {
-            Origin::Stored(index) => Some(index),
-            Origin::Constant(_) => None,
+            ColumnOrigin::Stored(index) => Some(index),
+            ColumnOrigin::Constant(_) => None,
         };
         let mut stored: Vec<usize> = columns.iter().filter_map(stored_index).collect();
         stored.sort_unstable();
@@ -478,21 +415,21 @@ impl TableFile {
 
 fn open_file(
     location: &Location,
-    source: Source,
+    source: ByteSource,
     options: &ReadOptions,
     pool: &Pool,
     notices: &mut Vec<Message>,
-) -> Result<Opened> {
+) -> Result<OpenedFile> {
     let pinned = source.pinned.clone();
     match open_reader(location, source, options, pool, notices) {
-        Ok((format, reader)) => Ok(Opened { format, reader, pinned }),
+        Ok((format, reader)) => Ok(OpenedFile { format, reader, pinned }),
         Err(error) => Err(pinned.iter().fold(error, |error, pinned| pinned.explain(error))),
     }
 }
 
 fn open_reader(
     location: &Location,
-    source: Source,
+    source: ByteSource,
     options: &ReadOptions,
     pool: &Pool,
     notices: &mut Vec<Message>,

@@ -7,7 +7,7 @@ use thence_error::{Error, ErrorKind, Result};
 use thence_runtime::Pool;
 use thence_storage::{SharedFile, spill_error};
 
-use super::source::Source;
+use super::source::ByteSource;
 use super::{Located, ReadOptions, Table};
 
 /// Compressed text may unpack to this many times its limit.
@@ -43,12 +43,13 @@ impl Upload {
 
     /// Decompresses the upload. Fails if it grows past `EXPANSION` times its limit.
     pub fn unpacked(self) -> Result<Self> {
-        let source = Source::temporary(self.file.at(0)).sniffed()?;
+        let source = ByteSource::temporary(self.file.at(0)).sniffed()?;
         let max_bytes = EXPANSION * self.limit;
         if !source.is_compressed() {
             return Ok(self);
         }
-        let file = Source::copy(source.stream()?.take(max_bytes + 1), &self.temp_dir)?.file()?;
+        let file =
+            ByteSource::copy(source.stream()?.take(max_bytes + 1), &self.temp_dir)?.file()?;
         if file.size() > max_bytes {
             return Err(Error::new(
                 ErrorKind::Limit,
@@ -60,6 +61,6 @@ impl Upload {
     }
 
     pub fn table(&self, name: &str, options: &ReadOptions, pool: &Pool) -> Result<Table> {
-        Table::of_one(&Located::alone(name), Source::temporary(self.file.at(0)), options, pool)
+        Table::of_one(&Located::alone(name), ByteSource::temporary(self.file.at(0)), options, pool)
     }
 }

@@ -10,8 +10,8 @@ use thence_error::{Error, ErrorCode, ErrorKind, Message, Result, Setting, messag
 use thence_storage::{SharedFile, spill_error};
 
 use super::csv::CsvReader;
-use super::source::Source;
-use super::xlsx_cells::{DateSystem, LastCells, Style};
+use super::source::ByteSource;
+use super::xlsx_cells::{ColumnStyle, DateSystem, LastCells};
 use super::{Column, Encoding, ReadOptions, find_column, fold_name};
 use crate::errors::{damaged, decode};
 use crate::limits::check_columns;
@@ -27,7 +27,7 @@ type Workbook = Xlsx<BufReader<SharedFile>>;
 
 /// Reads the sheet that the user names, else the first with the expected columns, else the first.
 pub(super) fn open(
-    source: &Source,
+    source: &ByteSource,
     options: &ReadOptions,
     temp_dir: &Path,
     notices: &mut Vec<Message>,
@@ -58,7 +58,7 @@ pub(super) fn open(
             said.push(message!("reading the sheet {} (see {})", quote(name), Setting::Sheet));
         }
         let (text, written) = write_csv(&mut workbook, name, options.spelling.decimal, temp_dir)?;
-        let mut reader = match CsvReader::open(Source::temporary(text), &options, &mut said) {
+        let mut reader = match CsvReader::open(ByteSource::temporary(text), &options, &mut said) {
             Ok(reader) => reader,
             Err(error) => {
                 failure.get_or_insert(error);
@@ -111,7 +111,7 @@ fn cells(
 }
 
 /// For each column, its last cells and the decimal mark of its numbers.
-type Written = Vec<(LastCells, Option<Decimal>)>;
+type WrittenColumns = Vec<(LastCells, Option<Decimal>)>;
 
 /// Writes a sheet to a temporary CSV file, with one line for each row, so that line numbers are row
 /// numbers.
@@ -120,7 +120,7 @@ fn write_csv(
     sheet: &str,
     decimal: Option<Decimal>,
     temp_dir: &Path,
-) -> Result<(SharedFile, Written)> {
+) -> Result<(SharedFile, WrittenColumns)> {
     let dates = if workbook.has_1904_epoch() { DateSystem::From1904 } else { DateSystem::From1900 };
     let mut first = u32::MAX;
     let mut end = 0;
@@ -129,7 +129,7 @@ fn write_csv(
         check_columns(column as usize)?;
         first = first.min(column);
         end = end.max(column + 1);
-        styles.resize_with(end as usize, Style::default);
+        styles.resize_with(end as usize, ColumnStyle::default);
         styles[column as usize].observe(value);
         Ok(())
     })?;

@@ -44,7 +44,7 @@ fn millis(time: &ExcelDateTime) -> i64 {
 
 /// What has been seen of a column's cells, which decides how they are written as text.
 #[derive(Clone, Default)]
-pub(super) struct Style {
+pub(super) struct ColumnStyle {
     /// Whether any cell has a time of day. A sheet has one type for dates and times, so midnight is
     /// written as a date unless this is set.
     has_clocks: bool,
@@ -54,7 +54,7 @@ pub(super) struct Style {
     marked: Profile,
 }
 
-impl Style {
+impl ColumnStyle {
     pub fn observe(&mut self, value: &DataRef) {
         match value {
             DataRef::Float(number) => self.has_fractions |= number.fract() != 0.0,

@@ -8,7 +8,7 @@ use arrow::compute::take;
 use thence_error::Result;
 
 use super::Chunk;
-use super::delimited::Rendered;
+use super::rendered::Rendered;
 
 /// A run of rows, as groups of neighbouring columns.
 pub struct Block {

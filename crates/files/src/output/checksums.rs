@@ -7,7 +7,7 @@ use bytes::Bytes;
 use parquet::file::metadata::ColumnChunkMetaData;
 use thence_error::Result;
 
-use crate::input::thrift::{I32, filter_struct};
+use crate::thrift::{I32, filter_struct};
 
 /// Compresses `bytes` as one zstd frame, which ends in a checksum of its content.
 pub fn zstd_frame(bytes: &[u8], level: i32) -> io::Result<Vec<u8>> {

@@ -14,8 +14,9 @@ use arrow::ipc::{Block, Buffer, CompressionType, Message, root_as_footer, root_a
 use thence_error::{Error, ErrorKind, Result};
 use thence_storage::Destination;
 
+use super::Compression;
 use super::checksums::zstd_frame;
-use super::sink::write_error;
+use crate::errors::write_error;
 
 /// The library's frames are thrown away, so it should spend no time on them.
 const FASTEST_LEVEL: i32 = -999;
@@ -46,9 +47,9 @@ impl IpcWriter {
     pub fn open(
         mut destination: Destination,
         schema: &Schema,
-        is_compressed: bool,
+        compression: Option<Compression>,
     ) -> Result<Self> {
-        if !is_compressed {
+        if compression != Some(Compression::Zstd) {
             return Ok(Self::Plain(FileWriter::try_new(destination, schema)?));
         }
         let options = IpcWriteOptions::default()

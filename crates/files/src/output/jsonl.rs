@@ -3,8 +3,8 @@
 
 use thence_error::Result;
 
-use super::json::{Json, NonFinite, push_string};
 use super::{Block, OutputColumn};
+use crate::cells::{Json, NonFinite, push_string};
 
 pub(super) fn encode(block: Block, columns: &[OutputColumn]) -> Result<Vec<u8>> {
     let rows = block.rows;

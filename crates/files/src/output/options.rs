@@ -9,7 +9,7 @@ use parquet::basic::Compression as Codec;
 use parquet::schema::types::TypePtr;
 use thence_error::{Error, ErrorKind, Message, Result, Setting, message};
 
-use crate::input::{Format, Table};
+use crate::format::Format;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Target {
@@ -196,18 +196,6 @@ impl WriteOptions {
             _ => named,
         };
         Ok(Self { target, format, compression })
-    }
-
-    /// Fails if the output would replace one of a table's files.
-    pub fn refuse_overwriting_input(&self, table: &Table) -> Result<()> {
-        match &self.target {
-            Target::File(path) if table.includes(path) => {
-                Err(Error::new(ErrorKind::Usage, "the output would replace one of the inputs")
-                    .in_file(&path.to_string_lossy())
-                    .help("write to another name, or outside the input's folder"))
-            }
-            _ => Ok(()),
-        }
     }
 }
 

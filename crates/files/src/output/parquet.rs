@@ -3,17 +3,13 @@
 use std::io;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, FixedSizeBinaryArray, UInt32Array};
+use arrow::array::{ArrayRef, AsArray, FixedSizeBinaryArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, IntervalMonthDayNanoType, IntervalUnit, Schema, TimeUnit};
 use bytes::Bytes;
-use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::arrow::arrow_writer::{ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::arrow::{ArrowSchemaConverter, add_encoded_arrow_schema_to_metadata};
 use parquet::basic::Repetition;
-use parquet::column::writer::ColumnCloseResult;
-use parquet::errors::ParquetError;
-use parquet::file::metadata::ColumnChunkMetaData;
-use parquet::file::page_index::offset_index::OffsetIndexMetaData;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::{ColumnDescPtr, Type, TypePtr};
@@ -21,101 +17,13 @@ use thence_error::{Error, ErrorKind, Result, Setting, catch_panic, message};
 use thence_storage::Destination;
 
 use super::block::pick;
-use super::checksums::with_page_crcs;
-use super::parquet_numbers::{Rows, Runs};
-use super::sink::{file_field, write_error};
+use super::fields::file_field;
+use super::parquet_chunk::Chunk;
+use super::parquet_numbers::{ChosenRows, Runs};
 use super::{Block, Columns, Compression, OutputColumn, parquet_numbers};
-use crate::input::conform;
+use crate::conform::conform;
+use crate::errors::write_error;
 use crate::nested::{map_leaf_types, map_leaves};
-
-/// One leaf column of one row group.
-pub struct Chunk(Box<Stored>);
-
-enum Stored {
-    /// The metadata's offsets count from the start of the bytes.
-    Bytes(Bytes, ColumnCloseResult),
-    Library(ArrowColumnChunk),
-}
-
-impl Chunk {
-    /// Wraps a chunk of another file. `bytes` are the byte range that its metadata gives.
-    pub(crate) fn copied(
-        bytes: Bytes,
-        metadata: &ColumnChunkMetaData,
-        rows: usize,
-    ) -> Result<Self, ParquetError> {
-        let start = metadata.byte_range().0 as i64;
-        let builder = (metadata.clone().into_builder())
-            .set_dictionary_page_offset(
-                metadata.dictionary_page_offset().map(|offset| offset - start),
-            )
-            .set_data_page_offset(metadata.data_page_offset() - start);
-        Ok(Self::new(bytes, builder.build()?, rows, None))
-    }
-
-    /// Encodes `array` as a chunk with an offset index. `None` unless the values are numbers or
-    /// times of 32 or 64 bits.
-    pub fn of_numbers(
-        array: &ArrayRef,
-        leaf: &ColumnDescPtr,
-        page_rows: usize,
-    ) -> Result<Option<Self>> {
-        parquet_numbers::encode(array, Rows::Indexed(page_rows), leaf, Compression::Snappy)
-    }
-
-    pub(super) fn new(
-        bytes: Bytes,
-        metadata: ColumnChunkMetaData,
-        rows: usize,
-        offset_index: Option<OffsetIndexMetaData>,
-    ) -> Self {
-        let bytes_written = bytes.len() as u64;
-        let rows_written = rows as u64;
-        let bloom_filter = None;
-        let column_index = None;
-        let close = ColumnCloseResult {
-            bytes_written,
-            rows_written,
-            metadata,
-            bloom_filter,
-            column_index,
-            offset_index,
-        };
-        Self(Box::new(Stored::Bytes(bytes, close)))
-    }
-
-    /// Adds a CRC to each page, if the chunk's bytes are at hand and it has no offset index.
-    fn checked(self) -> Result<Self> {
-        match *self.0 {
-            Stored::Bytes(bytes, close) if close.offset_index.is_none() => {
-                let (bytes, metadata) = with_page_crcs(bytes, close.metadata)?;
-                Ok(Self::new(bytes, metadata, close.rows_written as usize, None))
-            }
-            stored => Ok(Self(Box::new(stored))),
-        }
-    }
-}
-
-impl From<ArrowColumnChunk> for Chunk {
-    fn from(chunk: ArrowColumnChunk) -> Self {
-        Self(Box::new(Stored::Library(chunk)))
-    }
-}
-
-pub fn write_row_group(
-    writer: &mut SerializedFileWriter<impl io::Write + Send>,
-    chunks: Vec<Chunk>,
-) -> Result<()> {
-    let mut group = writer.next_row_group()?;
-    for chunk in chunks {
-        match *chunk.0 {
-            Stored::Bytes(bytes, close) => group.append_column(&bytes, close)?,
-            Stored::Library(chunk) => chunk.append_to_row_group(&mut group)?,
-        }
-    }
-    group.close()?;
-    Ok(())
-}
 
 /// How one column is encoded.
 struct ColumnEncoder {
@@ -199,7 +107,7 @@ impl ParquetEncoder {
                 Columns::Picked { matched_rows, columns, picks } => {
                     let runs = Runs::of(&picks);
                     for (array, encoder) in matched_rows.arrays[columns].iter().zip(&mut encoders) {
-                        self.column(encoder, array, Some((&picks, &runs)), &mut chunks)?;
+                        self.column(encoder, array, Some(&runs), &mut chunks)?;
                     }
                 }
                 group => {
@@ -216,18 +124,18 @@ impl ParquetEncoder {
         &self,
         encoder: &ColumnEncoder,
         array: &ArrayRef,
-        picks: Option<(&UInt32Array, &Runs)>,
+        runs: Option<&Runs>,
         chunks: &mut Vec<Chunk>,
     ) -> Result<()> {
         let ColumnEncoder { field, root, first_leaf, factory } = encoder;
-        let rows = picks.map_or(Rows::All, |(_, runs)| Rows::Picked(runs));
+        let rows = runs.map_or(ChosenRows::All, ChosenRows::Picked);
         if array.data_type() == field.data_type()
             && let Some(chunk) = parquet_numbers::encode(array, rows, first_leaf, self.compression)?
         {
             chunks.push(chunk);
             return Ok(());
         }
-        let array = picks.map_or(Ok(array.clone()), |(picks, _)| pick(array, picks))?;
+        let array = runs.map_or(Ok(array.clone()), |runs| pick(array, &runs.indices))?;
         let array = map_leaves(&array, &mut |leaf| match leaf.data_type() {
             DataType::Interval(_) => stored_intervals(leaf),
             _ => Ok(leaf.clone()),

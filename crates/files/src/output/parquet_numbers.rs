@@ -28,7 +28,10 @@ const MAX_DICTIONARY: usize = 1 << 17;
 const NULL: u32 = u32::MAX;
 
 /// Row indices, run-length encoded. No run crosses a page.
-pub(super) struct Runs(Vec<PageRuns>);
+pub(super) struct Runs {
+    pub indices: UInt32Array,
+    pages: Vec<PageRuns>,
+}
 
 struct PageRuns {
     rows: usize,
@@ -39,9 +42,9 @@ struct PageRuns {
 }
 
 impl Runs {
-    pub fn of(picks: &UInt32Array) -> Self {
+    pub fn of(indices: &UInt32Array) -> Self {
         let page = |start: usize| {
-            let page = picks.slice(start, PAGE_ROWS.min(picks.len() - start));
+            let page = indices.slice(start, PAGE_ROWS.min(indices.len() - start));
             let mut heads = page.values().to_vec();
             if let Some(nulls) = page.nulls() {
                 (!nulls.inner()).set_indices().for_each(|row| heads[row] = NULL);
@@ -54,30 +57,43 @@ impl Runs {
             let (heads, lengths) = runs.unzip();
             PageRuns { rows, heads, lengths: Some(lengths) }
         };
-        Self((0..picks.len()).step_by(PAGE_ROWS).map(page).collect())
+        let pages = (0..indices.len()).step_by(PAGE_ROWS).map(page).collect();
+        Self { indices: indices.clone(), pages }
     }
 }
 
 /// Which rows of an array to encode.
 #[derive(Clone, Copy)]
-pub(super) enum Rows<'r> {
+pub(super) enum ChosenRows<'r> {
     All,
     Picked(&'r Runs),
     /// All rows, in pages of this many, with an offset index.
     Indexed(usize),
 }
 
+impl Chunk {
+    /// Encodes `array` as a chunk with an offset index. `None` unless the values are numbers or
+    /// times of 32 or 64 bits.
+    pub fn of_numbers(
+        array: &ArrayRef,
+        leaf: &ColumnDescPtr,
+        page_rows: usize,
+    ) -> Result<Option<Self>> {
+        encode(array, ChosenRows::Indexed(page_rows), leaf, Compression::Snappy)
+    }
+}
+
 /// Encodes the chosen rows of a 32- or 64-bit array as one chunk. `None` for other types, and for
 /// gzip.
 pub(super) fn encode(
     array: &ArrayRef,
-    rows: Rows<'_>,
+    rows: ChosenRows<'_>,
     leaf: &ColumnDescPtr,
     compression: Compression,
 ) -> Result<Option<Chunk>> {
     use DataType::{Date32, Duration, Float32, Float64, Int32, Int64, Timestamp, UInt32, UInt64};
 
-    let column = Column { array, rows, leaf, compression };
+    let column = NumberColumn { array, rows, leaf, compression };
     let signed = |word: u64| Some(word as i64);
     let double = |word: u64| Some(f64::from_bits(word)).filter(|float| !float.is_nan());
     let float = |word: u32| Some(f32::from_bits(word)).filter(|float| !float.is_nan());
@@ -99,15 +115,15 @@ pub(super) fn encode(
     .map(Some)
 }
 
-struct Column<'a> {
+struct NumberColumn<'a> {
     array: &'a ArrayRef,
-    rows: Rows<'a>,
+    rows: ChosenRows<'a>,
     leaf: &'a ColumnDescPtr,
     compression: Compression,
 }
 
 /// One page's values that are not null.
-struct Values<W> {
+struct PageValues<W> {
     rows: usize,
     /// The definition levels, encoded.
     levels: Vec<u8>,
@@ -117,7 +133,7 @@ struct Values<W> {
     count: usize,
 }
 
-impl Column<'_> {
+impl NumberColumn<'_> {
     /// Encodes the chunk. `order` maps a word to the value that statistics compare, and `bound`
     /// converts the minimum (-1) or maximum (1) to its stored type.
     fn encode<W: ArrowNativeType + Hash + Eq, V: PartialOrd + Copy, S>(
@@ -133,7 +149,7 @@ impl Column<'_> {
         let count: usize = pages.iter().map(|page| page.count).sum();
         let dictionary = dictionary(&pages, (count / 4).min(MAX_DICTIONARY));
 
-        let mut out = Pages::new(self.compression);
+        let mut out = PageSink::new(self.compression);
         let mut body = Vec::new();
         let encoding =
             if dictionary.is_some() { Encoding::RLE_DICTIONARY } else { Encoding::PLAIN };
@@ -199,11 +215,12 @@ impl Column<'_> {
             .set_dictionary_page_offset(dictionary.is_some().then_some(0))
             .set_data_page_offset(data_offset)
             .set_statistics(statistics.into());
-        let offset_index = matches!(self.rows, Rows::Indexed(_)).then(|| offset_index.build());
+        let offset_index =
+            matches!(self.rows, ChosenRows::Indexed(_)).then(|| offset_index.build());
         Ok(Chunk::new(out.sink.into_inner()?.into(), metadata.build()?, rows, offset_index))
     }
 
-    fn pages<W: ArrowNativeType>(&self) -> Vec<Values<W>> {
+    fn pages<W: ArrowNativeType>(&self) -> Vec<PageValues<W>> {
         let data = self.array.to_data();
         let words = &data.buffer::<W>(0)[..data.len()];
         let nulls = data.nulls().filter(|nulls| nulls.null_count() > 0);
@@ -214,7 +231,7 @@ impl Column<'_> {
             if nulls.is_none() && !heads.contains(&NULL) {
                 hybrid::encode(&[1], Some(&[rows as u32]), 1, &mut levels);
                 let words = heads.iter().map(|&row| words[row as usize]).collect();
-                return Values {
+                return PageValues {
                     rows,
                     levels,
                     words,
@@ -230,16 +247,16 @@ impl Column<'_> {
             let count = lengths
                 .as_ref()
                 .map_or(words.len(), |lengths| lengths.iter().sum::<u32>() as usize);
-            Values { rows, levels, words, lengths, count }
+            PageValues { rows, levels, words, lengths, count }
         };
         let page_rows = match self.rows {
-            Rows::Picked(Runs(pages)) => {
+            ChosenRows::Picked(Runs { pages, .. }) => {
                 let picked =
                     |runs: &PageRuns| page(&runs.heads, runs.lengths.as_deref(), runs.rows);
                 return pages.iter().map(picked).collect();
             }
-            Rows::All => PAGE_ROWS,
-            Rows::Indexed(rows) => rows,
+            ChosenRows::All => PAGE_ROWS,
+            ChosenRows::Indexed(rows) => rows,
         };
         let row_indices: Vec<u32> = (0..words.len() as u32).collect();
         row_indices.chunks(page_rows).map(|heads| page(heads, None, heads.len())).collect()
@@ -261,7 +278,7 @@ fn kept(values: &[u32], flags: &[u32]) -> Vec<u32> {
 /// Returns the distinct words and each page's codes, or `None` if there are more than `max_entries`
 /// words.
 fn dictionary<W: Copy + Hash + Eq>(
-    pages: &[Values<W>],
+    pages: &[PageValues<W>],
     max_entries: usize,
 ) -> Option<(Vec<W>, Vec<Vec<u32>>)> {
     const STRIDE: usize = 1 << 13;
@@ -323,13 +340,13 @@ fn range<V: PartialOrd + Copy>(mut values: impl Iterator<Item = V>) -> Option<(V
 }
 
 /// The pages of one chunk, compressed and with their headers.
-struct Pages {
+struct PageSink {
     sink: TrackedWrite<Vec<u8>>,
     uncompressed: usize,
     compression: Compression,
 }
 
-impl Pages {
+impl PageSink {
     fn new(compression: Compression) -> Self {
         Self { sink: TrackedWrite::new(Vec::new()), uncompressed: 0, compression }
     }

@@ -1,31 +1,31 @@
 //! The two halves of an output: the [`Encoder`] that workers share, and the [`Writer`] that keeps
 //! order.
 
-use std::io;
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::datatypes::{Schema, SchemaRef};
 use flate2::write::GzEncoder;
 use parquet::file::writer::SerializedFileWriter;
-use thence_error::{Error, Result};
+use thence_error::Result;
 use thence_storage::{Destination, OutputFolder};
 
 use super::checksums::zstd_frame;
+use super::fields::{file_field, frame_field};
 use super::ipc::IpcWriter;
-use super::parquet::{ParquetEncoder, write_row_group};
+use super::parquet::ParquetEncoder;
 use super::{
     Block, Chunk, Compression, OutputColumn, OutputFormat, Preview, Receiver, Target, WriteOptions,
-    delimited, jsonl,
+    delimited, jsonl, write_row_group,
 };
-use crate::input::{conform, plain_type};
-use crate::uuid::{has_uuids, text_field};
+use crate::conform::conform;
+use crate::errors::write_error;
 
-pub struct Encoder(Encoding);
+pub struct Encoder(FormatEncoder);
 
-enum Encoding {
+enum FormatEncoder {
     Delimited(u8, Option<Compression>),
     Jsonl(Vec<OutputColumn>, Option<Compression>),
     Parquet(ParquetEncoder),
@@ -45,9 +45,9 @@ enum EncodedPart {
 }
 
 /// Writes encoded blocks in order. Dropping it before [`Writer::finish`] leaves no trace.
-pub struct Writer(Writing, Option<OutputFolder>);
+pub struct Writer(FormatWriter, Option<OutputFolder>);
 
-enum Writing {
+enum FormatWriter {
     Text(Destination),
     Parquet(Box<SerializedFileWriter<Destination>>),
     Arrow(Box<IpcWriter>),
@@ -65,8 +65,8 @@ pub fn open(
         let schema = Arc::new(Schema::new(columns.iter().map(frame_field).collect::<Vec<_>>()));
         receiver.start(schema.clone())?;
         return Ok((
-            Encoder(Encoding::Arrow(schema)),
-            Writer(Writing::Memory(receiver.clone()), None),
+            Encoder(FormatEncoder::Arrow(schema)),
+            Writer(FormatWriter::Memory(receiver.clone()), None),
         ));
     } else if let Some(parts) = options.folder().as_ref().map(OutputFolder::new).transpose()? {
         let (encoder, Writer(writing, _)) =
@@ -75,22 +75,21 @@ pub fn open(
     }
     let mut destination = Destination::create(target.location().as_ref(), temp_dir)?;
     let (encoding, writing) = match format {
-        OutputFormat::Table => (Encoding::Table, Writing::Table(Preview::new(columns))),
+        OutputFormat::Table => (FormatEncoder::Table, FormatWriter::Table(Preview::new(columns))),
 
         OutputFormat::Parquet => {
             let (encoder, writer) = ParquetEncoder::open(columns, *compression, destination)?;
-            (Encoding::Parquet(encoder), Writing::Parquet(Box::new(writer)))
+            (FormatEncoder::Parquet(encoder), FormatWriter::Parquet(Box::new(writer)))
         }
         OutputFormat::Arrow => {
             let schema = Arc::new(Schema::new(columns.iter().map(file_field).collect::<Vec<_>>()));
-            let writer =
-                IpcWriter::open(destination, &schema, *compression == Some(Compression::Zstd))?;
-            (Encoding::Arrow(schema), Writing::Arrow(Box::new(writer)))
+            let writer = IpcWriter::open(destination, &schema, *compression)?;
+            (FormatEncoder::Arrow(schema), FormatWriter::Arrow(Box::new(writer)))
         }
         _ => {
             let (header, Encoder(encoding)) = text(options, columns)?;
             destination.write_all(&header).map_err(write_error)?;
-            (encoding, Writing::Text(destination))
+            (encoding, FormatWriter::Text(destination))
         }
     };
     Ok((Encoder(encoding), Writer(writing, None)))
@@ -102,9 +101,9 @@ pub fn text(options: &WriteOptions, columns: &[OutputColumn]) -> Result<(Vec<u8>
     let compression = options.compression;
     let (header, encoding) = match options.format.separator() {
         Some(separator) => {
-            (delimited::header(names, separator), Encoding::Delimited(separator, compression))
+            (delimited::header(names, separator), FormatEncoder::Delimited(separator, compression))
         }
-        None => (Vec::new(), Encoding::Jsonl(columns.to_vec(), compression)),
+        None => (Vec::new(), FormatEncoder::Jsonl(columns.to_vec(), compression)),
     };
     // Even with no rows, a compressed file must be a valid one.
     Ok((compress(header, compression)?, Encoder(encoding)))
@@ -117,50 +116,18 @@ impl Encoded {
     }
 }
 
-/// The field of a column's arrays. Metadata about another type would mislead, so it is dropped.
-fn plain_field(column: &OutputColumn) -> Field {
-    if *column.field.data_type() == column.data_type {
-        return column.field.as_ref().clone().with_nullable(true);
-    }
-    Field::new(column.field.name(), column.data_type.clone(), true)
-}
-
-/// The field to write to a file: [`plain_field`], except that UUIDs that were read as text are
-/// UUIDs again.
-pub(super) fn file_field(column: &OutputColumn) -> Field {
-    let field = column.field.as_ref();
-    if has_uuids(field) && plain_type(text_field(field).data_type()) == column.data_type {
-        return field.clone().with_data_type(plain_type(field.data_type())).with_nullable(true);
-    }
-    plain_field(column)
-}
-
-/// The field to give a receiver in memory: [`plain_field`], except that dictionaries of text stay
-/// dictionaries.
-fn frame_field(column: &OutputColumn) -> Field {
-    match column.field.data_type() {
-        DataType::Dictionary(..) if column.data_type.is_string() => Field::new_dictionary(
-            column.field.name(),
-            DataType::Int32,
-            column.data_type.clone(),
-            true,
-        ),
-        _ => plain_field(column),
-    }
-}
-
 impl Encoder {
     pub fn encode(&self, block: Block) -> Result<Encoded> {
         Ok(Encoded(match &self.0 {
             _ if block.rows == 0 => EncodedPart::Nothing,
-            Encoding::Delimited(separator, compression) => {
+            FormatEncoder::Delimited(separator, compression) => {
                 EncodedPart::Bytes(compress(delimited::encode(block, *separator)?, *compression)?)
             }
-            Encoding::Jsonl(columns, compression) => {
+            FormatEncoder::Jsonl(columns, compression) => {
                 EncodedPart::Bytes(compress(jsonl::encode(block, columns)?, *compression)?)
             }
-            Encoding::Parquet(encoder) => EncodedPart::RowGroup(encoder.encode(block)?),
-            Encoding::Arrow(schema) => {
+            FormatEncoder::Parquet(encoder) => EncodedPart::RowGroup(encoder.encode(block)?),
+            FormatEncoder::Arrow(schema) => {
                 let options = RecordBatchOptions::new().with_row_count(Some(block.rows));
                 let arrays = block.into_arrays()?.into_iter().zip(schema.fields());
                 let arrays = arrays
@@ -172,7 +139,7 @@ impl Encoder {
                     &options,
                 )?)
             }
-            Encoding::Table => EncodedPart::Preview(Preview::of(block)?),
+            FormatEncoder::Table => EncodedPart::Preview(Preview::of(block)?),
         }))
     }
 
@@ -180,7 +147,7 @@ impl Encoder {
     /// delimited.
     pub fn separator(&self) -> Option<u8> {
         match self.0 {
-            Encoding::Delimited(separator, _) => Some(separator),
+            FormatEncoder::Delimited(separator, _) => Some(separator),
             _ => None,
         }
     }
@@ -190,15 +157,15 @@ impl Writer {
     pub fn write(&mut self, encoded: Encoded) -> Result<()> {
         match (&mut self.0, encoded.0) {
             (_, EncodedPart::Nothing) => {}
-            (Writing::Text(file), EncodedPart::Bytes(bytes)) => {
+            (FormatWriter::Text(file), EncodedPart::Bytes(bytes)) => {
                 file.write_all(&bytes).map_err(write_error)?
             }
-            (Writing::Parquet(writer), EncodedPart::RowGroup(chunks)) => {
+            (FormatWriter::Parquet(writer), EncodedPart::RowGroup(chunks)) => {
                 write_row_group(writer, chunks)?
             }
-            (Writing::Arrow(writer), EncodedPart::Batch(batch)) => writer.write(&batch)?,
-            (Writing::Memory(receiver), EncodedPart::Batch(batch)) => receiver.add(batch)?,
-            (Writing::Table(preview), EncodedPart::Preview(next)) => preview.extend(next),
+            (FormatWriter::Arrow(writer), EncodedPart::Batch(batch)) => writer.write(&batch)?,
+            (FormatWriter::Memory(receiver), EncodedPart::Batch(batch)) => receiver.add(batch)?,
+            (FormatWriter::Table(preview), EncodedPart::Preview(next)) => preview.extend(next),
             _ => unreachable!("an encoder and its writer have one format"),
         }
         Ok(())
@@ -207,11 +174,11 @@ impl Writer {
     /// Makes the output appear.
     pub fn finish(self) -> Result<Option<Preview>> {
         let destination = match self.0 {
-            Writing::Text(destination) => destination,
-            Writing::Parquet(writer) => writer.into_inner()?,
-            Writing::Arrow(writer) => writer.finish()?,
-            Writing::Memory(_) => return Ok(None),
-            Writing::Table(preview) => return Ok(Some(preview)),
+            FormatWriter::Text(destination) => destination,
+            FormatWriter::Parquet(writer) => writer.into_inner()?,
+            FormatWriter::Arrow(writer) => writer.finish()?,
+            FormatWriter::Memory(_) => return Ok(None),
+            FormatWriter::Table(preview) => return Ok(Some(preview)),
         };
         match self.1 {
             Some(parts) => parts.commit_one(destination)?,
@@ -233,8 +200,4 @@ fn compress(bytes: Vec<u8>, compression: Option<Compression>) -> Result<Vec<u8>>
         _ => Ok(bytes),
     }
     .map_err(write_error)
-}
-
-pub(super) fn write_error(cause: io::Error) -> Error {
-    Error::io("write the output", cause)
 }

@@ -1,6 +1,7 @@
 //! What cells of text mean: numbers and times as people spell them, and each column's type.
 
 mod convert;
+mod explanation;
 mod misread;
 mod number;
 mod profile;
@@ -8,7 +9,8 @@ mod spoiled;
 mod time;
 
 pub use convert::convert;
-pub use misread::{Misread, quote};
+pub use explanation::quote;
+pub use misread::Misread;
 pub use number::{Decimal, Numeric, parse_integer, parse_number};
 pub use profile::{Kind, Numbers, Profile, Times};
 pub use time::{DateOrder, Form, Moment, parse_time};

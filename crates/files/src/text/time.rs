@@ -129,8 +129,10 @@ pub(super) fn parse_with_clues(
 ) -> Result<Moment, Misread> {
     match iso_date(text.as_bytes()) {
         Some(date) if text.len() == 10 => Ok(Moment::date(date.days())),
-        Some(date) if matches!(text.as_bytes()[10], b'T' | b' ') => Cursor(&text[10..]).clock(date),
-        _ => Cursor(text).moment(order, clues),
+        Some(date) if matches!(text.as_bytes()[10], b'T' | b' ') => {
+            TimeScanner(&text[10..]).clock(date)
+        }
+        _ => TimeScanner(text).moment(order, clues),
     }
 }
 
@@ -148,19 +150,25 @@ pub(super) fn iso_date(bytes: &[u8]) -> Option<Date> {
 }
 
 #[derive(Clone, Copy)]
-enum Field {
+enum DateField {
     /// A value and how many digits spelled it.
     Digits(u32, usize),
     Month(u32),
     Quarter(u32),
 }
 
-#[derive(Clone, Copy)]
-struct Cursor<'a>(&'a str);
+struct ClockFields {
+    hour: u32,
+    minute: u32,
+    second: Option<u32>,
+}
 
-impl<'a> Cursor<'a> {
+#[derive(Clone, Copy)]
+struct TimeScanner<'a>(&'a str);
+
+impl<'a> TimeScanner<'a> {
     fn moment(mut self, order: Option<DateOrder>, clues: &mut Clues) -> Result<Moment, Misread> {
-        use Field::{Digits, Month, Quarter};
+        use DateField::{Digits, Month, Quarter};
 
         self.skip_weekday();
         let first = self.field().ok_or(Misread::NotTime)?;
@@ -234,16 +242,16 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    fn field(&mut self) -> Option<Field> {
+    fn field(&mut self) -> Option<DateField> {
         let digits = self.take(|c| c.is_ascii_digit());
         if !digits.is_empty() {
             self.eat(&["st", "nd", "rd", "th"]);
-            return Some(Field::Digits(digits.parse().ok()?, digits.len()));
+            return Some(DateField::Digits(digits.parse().ok()?, digits.len()));
         }
         match self.take(char::is_alphabetic) {
-            "Q" | "q" => self.number(1, 1).filter(|q| (1..=4).contains(q)).map(Field::Quarter),
-            "M" | "m" => self.number(1, 2).map(Field::Month),
-            word => month(word).map(Field::Month),
+            "Q" | "q" => self.number(1, 1).filter(|q| (1..=4).contains(q)).map(DateField::Quarter),
+            "M" | "m" => self.number(1, 2).map(DateField::Month),
+            word => month(word).map(DateField::Month),
         }
     }
 
@@ -262,11 +270,12 @@ impl<'a> Cursor<'a> {
         if self.0.is_empty() {
             return Ok(Moment::date(date.days()));
         }
-        let marked = self.eat(&["T", "t"]);
-        if !marked && self.gap().is_empty() && self.0.is_empty() {
+        let follows_t = self.eat(&["T", "t"]);
+        if !follows_t && self.gap().is_empty() && self.0.is_empty() {
             return Err(Misread::NotTime);
         }
-        let (hour, minute, second) = self.hour_minute_second(marked).ok_or(Misread::NotTime)?;
+        let ClockFields { hour, minute, second } =
+            self.hour_minute_second(follows_t).ok_or(Misread::NotTime)?;
         let fraction = match second {
             Some(_) if self.eat(&[".", ","]) => self.fraction()?,
             _ => 0,
@@ -295,18 +304,24 @@ impl<'a> Cursor<'a> {
         Ok(Moment { form: Form::Instant, days: date.days(), nanos: nanos - offset * SECOND })
     }
 
-    fn hour_minute_second(&mut self, marked: bool) -> Option<(u32, u32, Option<u32>)> {
+    fn hour_minute_second(&mut self, follows_t: bool) -> Option<ClockFields> {
         let digits = self.take(|c| c.is_ascii_digit());
         let number: u32 = digits.parse().ok()?;
         match digits.len() {
             1 | 2 if self.eat(&[":"]) => {
                 let minute = self.number(2, 2)?;
                 let second = if self.eat(&[":"]) { Some(self.number(2, 2)?) } else { None };
-                Some((number, minute, second))
+                Some(ClockFields { hour: number, minute, second })
             }
             // Without the T, `20240131-0001` is more likely an order's number.
-            4 if marked => Some((number / 100, number % 100, None)),
-            6 if marked => Some((number / 10_000, number / 100 % 100, Some(number % 100))),
+            4 if follows_t => {
+                Some(ClockFields { hour: number / 100, minute: number % 100, second: None })
+            }
+            6 if follows_t => Some(ClockFields {
+                hour: number / 10_000,
+                minute: number / 100 % 100,
+                second: Some(number % 100),
+            }),
             _ => None,
         }
     }

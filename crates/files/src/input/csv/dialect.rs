@@ -7,9 +7,9 @@ use std::io::Read;
 use memchr::{memchr_iter, memchr2};
 use thence_error::{Message, Position, Result, Setting, message};
 
-use super::grid::{Grid, Row};
+use super::grid::{Grid, GridRow};
 use crate::input::chunks::{newline_of, row_too_long, whole_lines};
-use crate::input::encoding::Text;
+use crate::input::encoding::TextSource;
 use crate::input::source::{empty_file, read_error};
 use crate::input::{Format, ReadOptions, fold_name};
 use crate::limits::{ROW_BYTES, check_columns};
@@ -33,7 +33,11 @@ pub(super) struct Dialect {
 }
 
 impl Dialect {
-    pub fn sniff(text: &Text, options: &ReadOptions, notices: &mut Vec<Message>) -> Result<Self> {
+    pub fn sniff(
+        text: &TextSource,
+        options: &ReadOptions,
+        notices: &mut Vec<Message>,
+    ) -> Result<Self> {
         let head = read_head(text, options.skip_rows.unwrap_or(0) + 20)?;
         let newline = newline_of(head.as_bytes());
         let line_at = |at: usize| 1 + memchr_iter(newline, &head.as_bytes()[..at]).count() as u64;
@@ -51,16 +55,18 @@ impl Dialect {
         };
         let expected: HashSet<String> =
             options.expected.iter().chain(&options.declared).map(|name| fold_name(name)).collect();
-        let samples = separators.into_iter().map(|separator| Sample::new(body, separator));
-        let mut samples: Vec<Sample> = samples.collect();
+        let samples = separators.into_iter().map(|separator| DialectSample::new(body, separator));
+        let mut samples: Vec<DialectSample> = samples.collect();
         // With a header only the first separator can read, that one reports the quote.
         let runaway = samples[0].grid.runaway_quote;
         let usual = samples[0].separator;
         samples.retain(|sample| !sample.rows.is_empty());
-        let is_named =
-            |sample: &Sample| sample.rows.iter().any(|&row| sample.is_header(row, &expected));
+        let is_named = |sample: &DialectSample| {
+            sample.rows.iter().any(|&row| sample.is_header(row, &expected))
+        };
         if !options.declared.is_empty() && (options.no_header || !samples.iter().any(is_named)) {
-            let fits = |sample: &&Sample| sample.rows[0].cells as usize == options.declared.len();
+            let fits =
+                |sample: &&DialectSample| sample.rows[0].cells as usize == options.declared.len();
             let separator = samples.iter().find(fits).map_or(usual, |sample| sample.separator);
             let names = options.declared.clone();
             return Ok(Self {
@@ -73,7 +79,9 @@ impl Dialect {
             });
         }
         let search = options.skip_rows.is_none() && !options.no_header;
-        let judged = samples.iter().map(|sample| (sample, sample.header(&expected, search)));
+        let judged = samples
+            .iter()
+            .map(|sample| (sample, if search { sample.header(&expected) } else { 0 }));
         // Of equal scores the last wins, so the likeliest separator goes last.
         let Some((sample, header)) =
             judged.rev().max_by_key(|(s, header)| s.score(*header, &expected))
@@ -115,7 +123,7 @@ impl Dialect {
 }
 
 /// Reads whole lines from the start of the file: at least `lines` of them, within reason.
-fn read_head(text: &Text, lines: usize) -> Result<String> {
+fn read_head(text: &TextSource, lines: usize) -> Result<String> {
     let mut stream = text.stream(0)?;
     let mut head = Vec::new();
     loop {
@@ -160,16 +168,26 @@ fn line_length(text: &str) -> Option<usize> {
     Some(end + if text[end..].starts_with("\r\n") { 2 } else { 1 })
 }
 
+/// How well a separator explains the first rows. Scores compare field by field.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Score {
+    /// How many of the expected names the header has.
+    hits: usize,
+    /// The share of the rows that are as wide as the header.
+    alike_per_mille: usize,
+    columns: u32,
+}
+
 /// The first rows, as one separator would cut them.
-struct Sample<'a> {
+struct DialectSample<'a> {
     text: &'a str,
     separator: u8,
     grid: Grid,
     /// The first rows that are not blank.
-    rows: Vec<Row>,
+    rows: Vec<GridRow>,
 }
 
-impl<'a> Sample<'a> {
+impl<'a> DialectSample<'a> {
     fn new(text: &'a str, separator: u8) -> Self {
         let grid = Grid::new(text.as_bytes(), separator);
         let mut sample = Self { text, separator, grid, rows: Vec::new() };
@@ -180,36 +198,33 @@ impl<'a> Sample<'a> {
     }
 
     /// The cells of a row that are not blank.
-    fn filled(&self, row: Row) -> impl Iterator<Item = Cow<'a, str>> {
+    fn filled(&self, row: GridRow) -> impl Iterator<Item = Cow<'a, str>> {
         let cells = (0..row.cells as usize).map(move |cell| self.grid.cell(self.text, row, cell));
         cells.filter(|cell| !trim(cell).is_empty())
     }
 
     /// How many of the expected columns a row names.
-    fn hits(&self, row: Row, expected: &HashSet<String>) -> usize {
+    fn hits(&self, row: GridRow, expected: &HashSet<String>) -> usize {
         let names: HashSet<String> = self.filled(row).map(|cell| fold_name(&cell)).collect();
         names.intersection(expected).count()
     }
 
     /// Whether a row is a header of some declared columns, and not data that happens to hold a
     /// name.
-    fn is_header(&self, row: Row, declared: &HashSet<String>) -> bool {
+    fn is_header(&self, row: GridRow, declared: &HashSet<String>) -> bool {
         let hits = self.hits(row, declared);
         hits > 0 && (hits == declared.len() || self.is_words(row) && 2 * hits >= declared.len())
     }
 
     /// Whether no cell is a number or a time.
-    fn is_words(&self, row: Row) -> bool {
+    fn is_words(&self, row: GridRow) -> bool {
         let mut profile = Profile::default();
         self.filled(row).for_each(|cell| profile.observe(&cell));
         profile.times.count() + profile.numbers(profile.decimal()).count == 0
     }
 
-    /// Returns the index of the header among `rows`. Without `search`, it is the first.
-    fn header(&self, expected: &HashSet<String>, search: bool) -> usize {
-        if !search {
-            return 0;
-        }
+    /// Returns the index of the header among `rows`.
+    fn header(&self, expected: &HashSet<String>) -> usize {
         let hits: Vec<usize> = self.rows.iter().map(|&row| self.hits(row, expected)).collect();
         let max_hits = hits.iter().copied().max().unwrap_or(0);
         let mut widths: Vec<u32> = self.rows.iter().map(|row| row.cells).collect();
@@ -238,16 +253,16 @@ impl<'a> Sample<'a> {
     }
 
     /// How well the separator explains the rows: greater is better.
-    fn score(&self, header: usize, expected: &HashSet<String>) -> (usize, usize, u32) {
+    fn score(&self, header: usize, expected: &HashSet<String>) -> Score {
         let row = self.rows[header];
         let hits = self.hits(row, expected);
         let alike = self.rows[header..].iter().filter(|other| other.cells == row.cells).count();
         let is_table = (row.cells > 1 && (header == 0 || self.is_words(row))) || hits > 0;
-        (
+        Score {
             hits,
-            if is_table { alike * 1_000 / self.rows.len() } else { 0 },
-            row.cells.min(1_000) * u32::from(is_table),
-        )
+            alike_per_mille: if is_table { alike * 1_000 / self.rows.len() } else { 0 },
+            columns: row.cells.min(1_000) * u32::from(is_table),
+        }
     }
 
     /// The header's names. Nameless columns at the end are dropped if they hold nothing.

@@ -13,7 +13,7 @@ use wide::u8x16;
 use crate::input::chunks::whole_lines;
 
 #[derive(Clone, Copy)]
-pub(super) struct Row {
+pub(super) struct GridRow {
     /// The byte offset at which the row's text begins.
     pub start: u32,
     /// The index of the row's first cell in [`Grid::ends`].
@@ -25,7 +25,7 @@ pub(super) struct Row {
 #[derive(Default)]
 pub(super) struct Grid {
     /// The rows in order. Empty lines have no row.
-    pub rows: Vec<Row>,
+    pub rows: Vec<GridRow>,
     /// Where each cell ends. The next one begins a byte later.
     ends: Vec<u32>,
     pub has_quotes: bool,
@@ -80,26 +80,26 @@ impl Grid {
         if end > start {
             self.ends.push(end as u32);
             let next = self.ends.len() as u32;
-            self.rows.push(Row { start: start as u32, first: *first, cells: next - *first });
+            self.rows.push(GridRow { start: start as u32, first: *first, cells: next - *first });
             *first = next;
         }
     }
 
     #[inline]
-    pub fn end(&self, row: Row, cell: usize) -> u32 {
+    pub fn end(&self, row: GridRow, cell: usize) -> u32 {
         self.ends[row.first as usize + cell]
     }
 
     /// Where one of a row's cells lies, with any quotes.
     #[inline(always)]
-    pub fn span(&self, row: Row, cell: usize) -> Range<usize> {
+    pub fn span(&self, row: GridRow, cell: usize) -> Range<usize> {
         let start = if cell == 0 { row.start } else { self.end(row, cell - 1) + 1 };
         start as usize..self.end(row, cell) as usize
     }
 
     /// A cell's value, without its quotes. It is empty past the row's end.
     #[inline]
-    pub fn cell<'a>(&self, text: &'a str, row: Row, cell: usize) -> Cow<'a, str> {
+    pub fn cell<'a>(&self, text: &'a str, row: GridRow, cell: usize) -> Cow<'a, str> {
         if cell >= row.cells as usize {
             return Cow::Borrowed("");
         }

@@ -12,13 +12,12 @@ use memchr::memchr_iter;
 use thence_error::{Error, ErrorKind, Message, Position, Result, Setting, message};
 
 use self::dialect::Dialect;
-use self::grid::{Grid, Row};
-use super::chunks::{Chunk, chunks};
-use super::encoding::Text;
-use super::growing::Body;
-use super::reader::{Pending, Reader, Rows, Scan};
-use super::source::Source;
-use super::subset::{Keeps, Out, copy_lines};
+use self::grid::{Grid, GridRow};
+use super::chunks::{TextChunk, chunks};
+use super::copying::copy_lines;
+use super::encoding::TextSource;
+use super::reader::{FileScan, Out, PendingRows, Reader, RowFilter, Rows, TextBody};
+use super::source::ByteSource;
 use super::xlsx_cells::durations;
 use super::{Column, PartSize, ReadOptions, Size, Tally, Typing, Unreadable};
 use crate::output::Lines;
@@ -28,7 +27,7 @@ use crate::text::{quote, trim};
 pub(super) use self::grid::whole_rows;
 
 pub(super) struct CsvReader {
-    text: Text,
+    text: TextSource,
     dialect: Dialect,
     /// The columns. A workbook, whose sheet is read as CSV, replaces them with typed ones.
     pub columns: Vec<Column>,
@@ -40,9 +39,13 @@ pub(super) struct CsvReader {
 }
 
 impl CsvReader {
-    pub fn open(source: Source, options: &ReadOptions, notices: &mut Vec<Message>) -> Result<Self> {
+    pub fn open(
+        source: ByteSource,
+        options: &ReadOptions,
+        notices: &mut Vec<Message>,
+    ) -> Result<Self> {
         let length = source.estimated_length()?;
-        let text = Text::new(source, options, notices)?;
+        let text = TextSource::new(source, options, notices)?;
         let dialect = Dialect::sniff(&text, options, notices)?;
         // The header is not among the rows, and has a `?` for each byte that could not be decoded.
         if dialect.names.iter().any(|name| name.contains('?')) {
@@ -72,7 +75,7 @@ impl CsvReader {
         self.dialect.data_start.0
     }
 
-    fn parse(&self, chunk: Chunk) -> Result<CsvRows<'_>> {
+    fn parse(&self, chunk: TextChunk) -> Result<CsvRows<'_>> {
         let first_line = chunk.first_line;
         let text = self.text.check(chunk)?;
         let grid = Grid::new(text.as_bytes(), self.dialect.separator);
@@ -110,29 +113,28 @@ impl Reader for CsvReader {
         Size { rows, bytes: share + rows * 4 * columns.len() as u64 }
     }
 
-    fn scan(&self, _columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>> {
+    fn scan(&self, _columns: Vec<usize>, size: PartSize) -> Result<FileScan<'_>> {
         let Dialect { separator, newline, data_start: (offset, line), row_bytes, .. } =
             self.dialect;
         let target = Size { rows: 1, bytes: row_bytes as u64 }.text_in(size);
         let stream = self.text.stream(offset)?;
-        let chunks =
-            chunks(stream, target, (line, newline), move |text| whole_rows(text, separator));
+        let chunks = chunks(stream, target, line, newline, move |text| whole_rows(text, separator));
         Ok(Box::new(chunks.map(move |chunk| {
             let chunk = chunk?;
-            Ok(Box::new(move || Ok(Box::new(self.parse(chunk)?) as Box<dyn Rows>)) as Pending)
+            Ok(Box::new(move || Ok(Box::new(self.parse(chunk)?) as Box<dyn Rows>)) as PendingRows)
         })))
     }
 
-    fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()> {
-        copy_lines(self, (&self.text, self.dialect.newline), keeps, out)
+    fn copy(&self, keeps: RowFilter<'_>, out: Out<'_>) -> Result<()> {
+        copy_lines(self, &self.text, self.dialect.newline, keeps, out)
     }
 
-    fn body(&self) -> Option<Body> {
+    fn body(&self) -> Option<TextBody> {
         let Dialect { data_start: (_, line), newline, .. } = self.dialect;
-        Some(Body { start: (self.stored_data_start, line), newline })
+        Some(TextBody { start: (self.stored_data_start, line), newline })
     }
 
-    fn piece(&self, chunk: Chunk) -> Result<Box<dyn Rows + '_>> {
+    fn piece(&self, chunk: TextChunk) -> Result<Box<dyn Rows + '_>> {
         Ok(Box::new(self.parse(self.text.decode(chunk)?)?))
     }
 
@@ -197,7 +199,7 @@ impl CsvRows<'_> {
         Ok(())
     }
 
-    fn ragged(&self, row: Row) -> Error {
+    fn ragged(&self, row: GridRow) -> Error {
         let cells = row.cells as usize;
         let names = &self.dialect.names;
         let text = self.row_text(row);
@@ -221,7 +223,7 @@ impl CsvRows<'_> {
         }
     }
 
-    fn row_text(&self, row: Row) -> &str {
+    fn row_text(&self, row: GridRow) -> &str {
         &self.text[row.start as usize..self.grid.end(row, row.cells as usize - 1) as usize]
     }
 
@@ -244,7 +246,7 @@ impl CsvRows<'_> {
         let text = self.text.as_bytes();
         let is_bare = self.is_bare();
         let mut bytes = Vec::with_capacity(text.len() / self.dialect.names.len() * 3 / 2);
-        let push = |&row: &Row| {
+        let push = |&row: &GridRow| {
             if is_bare {
                 let Range { start, end } = self.grid.span(row, column);
                 push_span::<16>(&mut bytes, text, start, end);
@@ -282,7 +284,7 @@ impl Rows for CsvRows<'_> {
     fn lines(&self, separator: u8) -> Option<Lines> {
         let names = &self.dialect.names;
         (separator == self.dialect.separator && self.is_bare()).then(|| {
-            let span = |&row: &Row| (row.start, self.grid.end(row, names.len() - 1));
+            let span = |&row: &GridRow| (row.start, self.grid.end(row, names.len() - 1));
             Lines { text: self.text.clone(), spans: self.grid.rows.iter().map(span).collect() }
         })
     }

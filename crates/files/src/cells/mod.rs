@@ -1,5 +1,8 @@
 //! Formats values of any type as text. Times are ISO 8601, and lists and structs are JSON.
 
+mod digits;
+mod json;
+
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, StringArray, StringBuilder};
@@ -14,14 +17,15 @@ use thence_error::{Error, ErrorKind, Result, Setting, message};
 use thence_kernels::calendar::{DAY, SECOND};
 use thence_kernels::{Unit, Zone};
 
-use super::digits::{push_clock, push_date, push_float, push_integer, push_padded};
-use super::json;
-use super::json::NonFinite;
+use self::digits::{push_clock, push_date, push_float, push_integer, push_padded};
 use crate::spans::push_span;
+
+pub use self::digits::push_time;
+pub(crate) use self::json::{Json, NonFinite, push_string};
 
 /// Which characters a cell's text may hold, and so whether it may need quoting.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Shape {
+pub(crate) enum CellSyntax {
     /// A number or a Boolean.
     Bare,
     /// Text with no separator, quote or backslash.
@@ -32,7 +36,7 @@ pub(super) enum Shape {
 
 /// How to append a cell. The common types are told apart by a branch, which is quicker than a
 /// dynamic call.
-enum Push<'a> {
+enum CellValues<'a> {
     Integers(&'a [i64]),
     Floats(&'a [f64]),
     Dates(&'a [i32]),
@@ -40,16 +44,16 @@ enum Push<'a> {
     Other(Box<Other<'a>>),
 }
 
-pub(super) type Other<'a> = dyn FnMut(usize, &mut Vec<u8>) -> Result<()> + 'a;
+pub(crate) type Other<'a> = dyn FnMut(usize, &mut Vec<u8>) -> Result<()> + 'a;
 
 /// Writes the cells of one array.
-pub(super) struct Cells<'a> {
-    pub shape: Shape,
+pub(crate) struct CellWriter<'a> {
+    pub shape: CellSyntax,
     nulls: Option<NullBuffer>,
-    push: Push<'a>,
+    push: CellValues<'a>,
 }
 
-impl<'a> Cells<'a> {
+impl<'a> CellWriter<'a> {
     pub fn new(array: &'a dyn Array) -> Result<Self> {
         Self::with(array, NonFinite::Words)
     }
@@ -59,43 +63,43 @@ impl<'a> Cells<'a> {
     pub fn with(array: &'a dyn Array, non_finite: NonFinite) -> Result<Self> {
         if let Some(push) = json::nested(array, non_finite)? {
             let nulls = array.logical_nulls();
-            let push = Push::Other(push);
-            return Ok(Self { shape: Shape::Json, nulls, push });
+            let push = CellValues::Other(push);
+            return Ok(Self { shape: CellSyntax::Json, nulls, push });
         }
         let (shape, push) = match array.data_type() {
             DataType::Utf8 => {
                 let texts = array.as_string::<i32>();
-                (shape_of(texts), Push::Text(texts.value_offsets(), texts.value_data()))
+                (shape_of(texts), CellValues::Text(texts.value_offsets(), texts.value_data()))
             }
             DataType::LargeUtf8 => {
                 let texts = array.as_string::<i64>();
                 (
-                    Shape::Text,
+                    CellSyntax::Text,
                     infallible(|row, out| out.extend_from_slice(texts.value(row).as_bytes())),
                 )
             }
             DataType::Int32 => integers::<Int32Type>(array),
             DataType::UInt32 => integers::<UInt32Type>(array),
             DataType::Int64 => {
-                (Shape::Bare, Push::Integers(array.as_primitive::<Int64Type>().values()))
+                (CellSyntax::Bare, CellValues::Integers(array.as_primitive::<Int64Type>().values()))
             }
             DataType::Float32 => {
                 let values = array.as_primitive::<Float32Type>().values();
                 let mut buffer = zmij::Buffer::new();
                 (
-                    Shape::Bare,
+                    CellSyntax::Bare,
                     infallible(move |row, out| out.extend(buffer.format(values[row]).as_bytes())),
                 )
             }
             DataType::Float64 => {
-                (Shape::Bare, Push::Floats(array.as_primitive::<Float64Type>().values()))
+                (CellSyntax::Bare, CellValues::Floats(array.as_primitive::<Float64Type>().values()))
             }
-            DataType::Interval(_) | DataType::Duration(_) => (Shape::Tame, lengths(array)?),
+            DataType::Interval(_) | DataType::Duration(_) => (CellSyntax::Tame, lengths(array)?),
             DataType::Date32 => {
-                (Shape::Tame, Push::Dates(array.as_primitive::<Date32Type>().values()))
+                (CellSyntax::Tame, CellValues::Dates(array.as_primitive::<Date32Type>().values()))
             }
             DataType::Timestamp(unit, zone) => {
-                (Shape::Tame, timestamps(array, (*unit).into(), zone.as_deref()))
+                (CellSyntax::Tame, timestamps(array, (*unit).into(), zone.as_deref()))
             }
             DataType::Dictionary(..) if !array.as_any_dictionary().values().is_empty() => {
                 let dictionary = array.as_any_dictionary();
@@ -104,7 +108,9 @@ impl<'a> Cells<'a> {
                 let shape = values.shape;
                 (
                     shape,
-                    Push::Other(Box::new(move |row, out| values.push(keys[row], out).map(drop))),
+                    CellValues::Other(Box::new(move |row, out| {
+                        values.push(keys[row], out).map(drop)
+                    })),
                 )
             }
             other => {
@@ -117,7 +123,7 @@ impl<'a> Cells<'a> {
                     Ok(())
                 });
                 let is_bare = other.is_numeric() || *other == DataType::Boolean;
-                (if is_bare { Shape::Bare } else { Shape::Text }, Push::Other(push))
+                (if is_bare { CellSyntax::Bare } else { CellSyntax::Text }, CellValues::Other(push))
             }
         };
         Ok(Self { shape, nulls: array.logical_nulls(), push })
@@ -130,13 +136,13 @@ impl<'a> Cells<'a> {
             return Ok(false);
         }
         match &mut self.push {
-            Push::Integers(values) => push_integer(out, values[row]),
-            Push::Floats(values) => push_float(out, values[row]),
-            Push::Dates(days) => push_date(out, days[row].into()),
-            Push::Text(ends, bytes) => {
+            CellValues::Integers(values) => push_integer(out, values[row]),
+            CellValues::Floats(values) => push_float(out, values[row]),
+            CellValues::Dates(days) => push_date(out, days[row].into()),
+            CellValues::Text(ends, bytes) => {
                 push_span::<16>(out, bytes, ends[row] as usize, ends[row + 1] as usize)
             }
-            Push::Other(push) => push(row, out)?,
+            CellValues::Other(push) => push(row, out)?,
         }
         Ok(true)
     }
@@ -144,7 +150,7 @@ impl<'a> Cells<'a> {
 
 /// Converts each value to the text that CSV would show.
 pub fn to_text(array: &dyn Array) -> Result<ArrayRef> {
-    let mut cells = Cells::new(array)?;
+    let mut cells = CellWriter::new(array)?;
     let mut builder = StringBuilder::new();
     let mut cell = Vec::new();
     for row in 0..array.len() {
@@ -160,8 +166,8 @@ fn unwritable(cause: arrow::error::ArrowError) -> Error {
         .help(message!("write Parquet or Arrow, or leave the column out with {}", Setting::Select))
 }
 
-fn infallible<'a>(mut push: impl FnMut(usize, &mut Vec<u8>) + 'a) -> Push<'a> {
-    Push::Other(Box::new(move |row, out| {
+fn infallible<'a>(mut push: impl FnMut(usize, &mut Vec<u8>) + 'a) -> CellValues<'a> {
+    CellValues::Other(Box::new(move |row, out| {
         push(row, out);
         Ok(())
     }))
@@ -169,22 +175,24 @@ fn infallible<'a>(mut push: impl FnMut(usize, &mut Vec<u8>) + 'a) -> Push<'a> {
 
 /// Finds the shape of a string array in one pass over its bytes, which saves checking each cell.
 /// Empty text needs quotes too.
-fn shape_of(texts: &StringArray) -> Shape {
+fn shape_of(texts: &StringArray) -> CellSyntax {
     let ends = texts.value_offsets();
     let bytes = &texts.value_data()[ends[0] as usize..ends[texts.len()] as usize];
     let is_wild = |byte: u8| (byte < b' ') | (byte == b'"') | (byte == b',') | (byte == b'\\');
     let is_empty = |row: usize| ends[row] == ends[row + 1] && texts.is_valid(row);
     let has_wild = bytes.iter().fold(false, |any, &byte| any | is_wild(byte));
-    if has_wild || (0..texts.len()).any(is_empty) { Shape::Text } else { Shape::Tame }
+    if has_wild || (0..texts.len()).any(is_empty) { CellSyntax::Text } else { CellSyntax::Tame }
 }
 
-fn integers<T: ArrowPrimitiveType<Native: Into<i64>>>(array: &dyn Array) -> (Shape, Push<'_>) {
+fn integers<T: ArrowPrimitiveType<Native: Into<i64>>>(
+    array: &dyn Array,
+) -> (CellSyntax, CellValues<'_>) {
     let values = array.as_primitive::<T>().values();
-    (Shape::Bare, infallible(move |row, out| push_integer(out, values[row].into())))
+    (CellSyntax::Bare, infallible(move |row, out| push_integer(out, values[row].into())))
 }
 
 /// Formats intervals and durations as DuckDB and PostgreSQL do: `1 year 2 days 01:30:00`.
-fn lengths<'a>(array: &dyn Array) -> Result<Push<'a>> {
+fn lengths<'a>(array: &dyn Array) -> Result<CellValues<'a>> {
     let day = i128::from(DAY);
     let parts: Vec<(i32, i128, i128)> = match array.data_type() {
         DataType::Duration(unit) => {
@@ -229,7 +237,7 @@ fn lengths<'a>(array: &dyn Array) -> Result<Push<'a>> {
     }))
 }
 
-fn timestamps<'a>(array: &dyn Array, unit: Unit, zone: Option<&str>) -> Push<'a> {
+fn timestamps<'a>(array: &dyn Array, unit: Unit, zone: Option<&str>) -> CellValues<'a> {
     let data = array.to_data();
     let ticks = ScalarBuffer::<i64>::new(data.buffers()[0].clone(), data.offset(), data.len());
     let is_zoned = zone.is_some();

@@ -4,8 +4,8 @@
 use crate::limits::NESTING;
 
 pub(crate) const I32: u8 = 5;
-pub(super) const I64: u8 = 6;
-pub(super) const STRUCT: u8 = 12;
+pub(crate) const I64: u8 = 6;
+pub(crate) const STRUCT: u8 = 12;
 const TRUE: u8 = 1;
 const FALSE: u8 = 2;
 const BYTE: u8 = 3;
@@ -17,11 +17,11 @@ const SET: u8 = 10;
 const MAP: u8 = 11;
 
 /// Says whether to keep a field, from the field numbers that lead to it and its type.
-type Keeps<'k> = &'k dyn Fn(&[i16], u8) -> bool;
+type FieldFilter<'k> = &'k dyn Fn(&[i16], u8) -> bool;
 
 /// Re-encodes the struct at the start of `bytes` with only the fields to keep, and returns it with
 /// the original's length. Returns `None` if it is cut short or damaged.
-pub(crate) fn filter_struct(bytes: &[u8], keeps: Keeps<'_>) -> Option<(Vec<u8>, usize)> {
+pub(crate) fn filter_struct(bytes: &[u8], keeps: FieldFilter<'_>) -> Option<(Vec<u8>, usize)> {
     let mut copier = Copier { rest: bytes, out: Vec::new(), path: Vec::new(), keeps };
     copier.fields(0)?;
     Some((copier.out, bytes.len() - copier.rest.len()))
@@ -31,7 +31,7 @@ struct Copier<'a> {
     rest: &'a [u8],
     out: Vec<u8>,
     path: Vec<i16>,
-    keeps: Keeps<'a>,
+    keeps: FieldFilter<'a>,
 }
 
 impl<'a> Copier<'a> {

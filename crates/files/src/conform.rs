@@ -10,12 +10,35 @@ use arrow::compute::{CastOptions, cast, cast_with_options};
 use arrow::datatypes::{DataType, Decimal128Type, Field, FieldRef, Fields, TimeUnit};
 use thence_error::{Error, ErrorCode, ErrorKind, Result};
 
-use super::column::pair_names;
-use crate::output::to_text;
+use crate::cells::to_text;
+use crate::names::pair_names;
 use crate::uuid;
 
+/// Returns the type for the same values in a layout that shares nothing between rows: no
+/// dictionaries, views or runs. Any rows of such an array can be copied, counted and spilled alone.
+pub fn plain_type(data_type: &DataType) -> DataType {
+    let plain = |field: &FieldRef| {
+        Arc::new(field.as_ref().clone().with_data_type(plain_type(field.data_type())))
+    };
+    match data_type {
+        DataType::Dictionary(_, values) => plain_type(values),
+        DataType::RunEndEncoded(_, values) => plain_type(values.data_type()),
+        DataType::Utf8View => DataType::LargeUtf8,
+        DataType::BinaryView => DataType::LargeBinary,
+        DataType::Date64 => DataType::Date32,
+        DataType::List(item) | DataType::ListView(item) => DataType::List(plain(item)),
+        DataType::LargeList(item) | DataType::LargeListView(item) => {
+            DataType::LargeList(plain(item))
+        }
+        DataType::FixedSizeList(item, length) => DataType::FixedSizeList(plain(item), *length),
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(plain).collect()),
+        DataType::Map(entries, sorted) => DataType::Map(plain(entries), *sorted),
+        other => other.clone(),
+    }
+}
+
 /// Returns a type that holds the values of both `a` and `b`, if there is one.
-pub(super) fn common_type(a: &DataType, b: &DataType) -> Option<DataType> {
+pub(crate) fn common_type(a: &DataType, b: &DataType) -> Option<DataType> {
     use DataType::{Decimal128, FixedSizeList, Float64, Int64, LargeList, LargeUtf8, List, Map};
     use DataType::{Null, Struct, Timestamp, UInt64};
 
@@ -39,9 +62,8 @@ pub(super) fn common_type(a: &DataType, b: &DataType) -> Option<DataType> {
         ) => LargeList(common_field(ours, theirs)?),
         (Map(entries, _), Map(others, _)) => {
             // Writers differ in what they call a map's key and its value.
-            let (Struct(ours), Struct(theirs)) = (entries.data_type(), others.data_type()) else {
-                return None;
-            };
+            let Struct(ours) = entries.data_type() else { return None };
+            let Struct(theirs) = others.data_type() else { return None };
             let key = common_field(&ours[0], &theirs[0])?.as_ref().clone().with_nullable(false);
             let pair = vec![Arc::new(key), common_field(&ours[1], &theirs[1])?];
             Map(Arc::new(Field::new(entries.name(), Struct(pair.into()), false)), false)
@@ -105,9 +127,8 @@ pub fn conform(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
             exactly(&make_array(lists.build().map_err(|cause| unfit(to, cause))?), to)
         }
         (Map(..), Map(entries, is_sorted)) => {
-            let (maps, Struct(pair)) = (array.as_map(), entries.data_type()) else {
-                return exactly(array, to);
-            };
+            let Struct(pair) = entries.data_type() else { return exactly(array, to) };
+            let maps = array.as_map();
             let keys = conform(maps.keys(), pair[0].data_type())?;
             let values = conform(maps.values(), pair[1].data_type())?;
             let pairs = StructArray::try_new(pair.clone(), vec![keys, values], None)?;

@@ -6,26 +6,26 @@ use arrow::array::{Array, AsArray, OffsetSizeTrait};
 use arrow::datatypes::DataType;
 use thence_error::Result;
 
-use super::cells::{Cells, Other, Shape};
+use super::{CellSyntax, CellWriter, Other};
 
 /// What to write for NaN and the infinities, which JSON lacks.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum NonFinite {
+pub(crate) enum NonFinite {
     Null,
     /// `NaN` and `inf`, as in a CSV column.
     Words,
 }
 
 /// Writes the values of one array.
-pub(super) struct Json<'a> {
-    cells: Cells<'a>,
+pub(crate) struct Json<'a> {
+    cells: CellWriter<'a>,
     non_finite: NonFinite,
     text: Vec<u8>,
 }
 
 impl<'a> Json<'a> {
     pub fn new(array: &'a dyn Array, non_finite: NonFinite) -> Result<Self> {
-        Ok(Self { cells: Cells::with(array, non_finite)?, non_finite, text: Vec::new() })
+        Ok(Self { cells: CellWriter::with(array, non_finite)?, non_finite, text: Vec::new() })
     }
 
     #[inline]
@@ -35,17 +35,19 @@ impl<'a> Json<'a> {
         let is_finite = |text: &[u8]| !text.ends_with(b"NaN") && !text.ends_with(b"inf");
         match (cells.push(row, text)?, cells.shape) {
             (false, _) => out.extend_from_slice(b"null"),
-            (_, Shape::Bare) if *non_finite == NonFinite::Null && !is_finite(text) => {
+            (_, CellSyntax::Bare) if *non_finite == NonFinite::Null && !is_finite(text) => {
                 out.extend_from_slice(b"null");
             }
-            (_, Shape::Bare | Shape::Json) => out.extend_from_slice(text),
-            (_, Shape::Tame | Shape::Text) => push_string(out, &String::from_utf8_lossy(text)),
+            (_, CellSyntax::Bare | CellSyntax::Json) => out.extend_from_slice(text),
+            (_, CellSyntax::Tame | CellSyntax::Text) => {
+                push_string(out, &String::from_utf8_lossy(text))
+            }
         }
         Ok(())
     }
 }
 
-pub(super) fn push_string(out: &mut Vec<u8>, text: &str) {
+pub(crate) fn push_string(out: &mut Vec<u8>, text: &str) {
     serde_json::to_writer(out, text).expect("writing to memory");
 }
 
@@ -80,7 +82,7 @@ pub(super) fn nested(array: &dyn Array, non_finite: NonFinite) -> Result<Option<
         DataType::Map(..) => {
             let maps = array.as_map();
             let mut key = Vec::new();
-            let mut keys = Cells::new(maps.keys())?;
+            let mut keys = CellWriter::new(maps.keys())?;
             let mut values = Json::new(maps.values(), non_finite)?;
             Box::new(move |row, out| {
                 push_all(out, *b"{}", span(maps.value_offsets(), row), |index, out| {
