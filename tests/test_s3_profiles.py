@@ -64,6 +64,7 @@ def bucket(tokens):
             del bucket.settings[name]
         bucket.settings |= {
             "AWS_PROFILE": "work",
+            "HTTPS_PROXY": f"http://127.0.0.1:{tokens.server_port}",
             "AWS_CONFIG_FILE": "config",
             "AWS_SHARED_CREDENTIALS_FILE": "credentials",
             "AWS_ENDPOINT_URL_STS": f"http://127.0.0.1:{tokens.server_port}",
