@@ -9,7 +9,7 @@ use datafusion_common::ScalarValue;
 use datafusion_expr::{Expr, LogicalPlan};
 use sqlparser::ast::{Ident, Query};
 use thence_error::{Error, ErrorKind, Result, Retry, lock};
-use thence_exec::{Runner, Times};
+use thence_exec::Runner;
 use thence_files::input::Frame;
 use thence_functions::Caller;
 use thence_join::{Midnights, Timing};
@@ -133,7 +133,7 @@ impl Evaluator for Environment {
         timing: &Timing,
         midnights: &Midnights,
     ) -> Result<()> {
-        Times::watch_known(rows, known, timing, midnights, &self.runner.pool)
+        thence_exec::watch_known(rows, known, timing, midnights, &self.runner.pool)
     }
 
     fn snapshot(&self, folder: &str) -> Result<Snapshot> {

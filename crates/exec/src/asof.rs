@@ -20,13 +20,13 @@ use thence_kernels::{Keys, Tick};
 use thence_runtime::{Workers, then};
 
 use crate::batch::Column;
-use crate::job::ScanContext;
+use crate::context::ScanContext;
 use crate::keys::KeyColumns;
 use crate::node::{Batches, Operator};
 use crate::spool::Spool;
 use crate::{Batch, Node, QueryContext};
 
-pub use self::findings::{Coverage, MidnightCheck, Watch};
+pub use self::findings::{Coverage, KnownTimeScan, MidnightCheck, Watch};
 
 /// A column's index, and its type.
 pub type Typed = (usize, DataType);

@@ -16,7 +16,7 @@ use thence_runtime::{Buckets, batch_bytes, batch_of, ready, then};
 
 use crate::accumulation::{Accumulation, Aggregate, Values, first_appearances};
 use crate::batch::record;
-use crate::job::ScanContext;
+use crate::context::ScanContext;
 use crate::node::{Batches, Operator};
 use crate::scan::BATCH_ROWS;
 use crate::sorter::Sorter;

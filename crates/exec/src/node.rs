@@ -10,7 +10,7 @@ use thence_error::{Error, ErrorKind, Message, Result, Retry, lock};
 use thence_files::input::{Column, Size, plain_type};
 use thence_runtime::{Tasks, then};
 
-use crate::job::ScanContext;
+use crate::context::ScanContext;
 use crate::{Batch, QueryContext};
 
 pub type Batches<'s, 'a> = Tasks<'s, 'a, Batch<'a>>;

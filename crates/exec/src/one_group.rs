@@ -16,7 +16,7 @@ use thence_runtime::{Buckets, batch_of, ready, then};
 
 use crate::QueryContext;
 use crate::accumulation::{Accumulation, Aggregate};
-use crate::job::too_large;
+use crate::context::too_large;
 use crate::sorter::Sorter;
 use crate::spool::numbers;
 

@@ -9,7 +9,7 @@ use thence_error::{Error, ErrorKind, Result};
 use thence_files::output::WriteOptions;
 use thence_runtime::{ready, then};
 
-use crate::job::ScanContext;
+use crate::context::ScanContext;
 use crate::node::{Batches, Operator};
 use crate::rows::Project;
 use crate::{Batch, Column, Compiler, Node, Outcome, Runner, sink};

@@ -1,41 +1,15 @@
 //! One node of a plan, compiled for rows that its caller brings a piece at a time.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use datafusion_expr::LogicalPlan;
 use thence_error::{Result, lock};
-use thence_functions::exactly;
-use thence_runtime::{ready, then};
+use thence_runtime::then;
 
-use crate::job::ScanContext;
+use crate::feed::Feed;
 use crate::join::Join;
-use crate::node::{Batches, Operator};
-use crate::rows::conform;
-use crate::{Batch, Column, Compiler, Node, QueryContext, Runner};
-
-/// Stands for an input that the caller brings.
-#[derive(Clone, Default)]
-pub struct Feed(Arc<Mutex<Vec<RecordBatch>>>);
-
-impl Operator for Feed {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, _: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        Ok(ready(lock(&self.0).clone().into_iter().map(|batch| conform(batch.into(), node))))
-    }
-
-    /// Rows from an earlier release's checkpoint may have other types than the plan now gives them.
-    fn step<'a>(&self, node: &Node, mut batch: Batch<'a>, _: &QueryContext) -> Result<Batch<'a>> {
-        for (column, to) in batch.columns.iter_mut().zip(node.types()) {
-            if let Column::Array(array) = column
-                && array.data_type().is_primitive()
-                && array.data_type() != to
-            {
-                *array = exactly(array, to)?;
-            }
-        }
-        Ok(batch)
-    }
-}
+use crate::{Batch, Compiler, Node, QueryContext, Runner};
 
 /// A compiled plan in which some inputs are feeds.
 pub struct Piecewise {
@@ -60,7 +34,7 @@ impl Piecewise {
             .compile(plan)?;
         let job = QueryContext {
             rejected: runner.rejected.clone(),
-            ..QueryContext::new(&runner, &root, thence_join::TickWidth::Narrow)
+            ..runner.context(&root, thence_join::TickWidth::Narrow)
         };
         let piecewise = Self { root, job, runner, feeds };
         if let Some(join) = piecewise.root.operator::<Join>().filter(|_| fed.len() == 1) {

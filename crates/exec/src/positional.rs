@@ -4,7 +4,7 @@ use arrow::array::new_null_array;
 use thence_error::Result;
 use thence_runtime::{ready, then};
 
-use crate::job::ScanContext;
+use crate::context::ScanContext;
 use crate::node::{Batches, Operator};
 use crate::{Batch, Node};
 

@@ -14,7 +14,7 @@ use thence_files::input::Tally;
 use thence_functions::exactly;
 use thence_runtime::{ready, then};
 
-use crate::job::ScanContext;
+use crate::context::ScanContext;
 use crate::node::{Batches, Operator, Output};
 use crate::rows::Project;
 use crate::{Batch, Column, Node, QueryContext};

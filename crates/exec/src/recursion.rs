@@ -9,7 +9,7 @@ use thence_kernels::KeyTable;
 use thence_runtime::{Buckets, batch_bytes, ready, then};
 
 use crate::accumulation::first_appearances;
-use crate::job::{ScanContext, too_large};
+use crate::context::{ScanContext, too_large};
 use crate::limits::ROUNDS;
 use crate::node::{Batches, Operator};
 use crate::rows::conform;

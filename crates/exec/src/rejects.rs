@@ -3,16 +3,15 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, StringArray};
 use thence_error::{Error, ErrorKind, Position, Result, lock};
-use thence_files::output::{Block, Columns, OutputColumn, Target, WriteOptions, to_text};
-use thence_files::{Fault, output};
+use thence_files::Fault;
+use thence_files::output::to_text;
 
+use crate::Batch;
 use crate::limits::REJECTS;
-use crate::{Batch, Runner};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Reject {
@@ -50,6 +49,11 @@ impl Rejected {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// How many rows were rejected.
+    pub(crate) fn rows(&self) -> usize {
+        self.0.values().sum()
     }
 
     pub fn renumbered(self, renumber: &dyn Fn(Position) -> Position) -> Self {
@@ -96,49 +100,6 @@ impl Rejected {
         let count = self.0.entry(reject).or_default();
         *count = if is_placed { 1 } else { *count + more };
         Ok(())
-    }
-}
-
-/// The file of a session's rejects.
-pub struct Rejects {
-    pub output: WriteOptions,
-    all: Rejected,
-}
-
-impl Rejects {
-    pub fn new(path: PathBuf) -> Result<Self> {
-        Ok(Self {
-            output: WriteOptions::new(Target::File(path), None, None)?,
-            all: Rejected::default(),
-        })
-    }
-
-    /// Writes the file again with a statement's rejects added, and says how many those are.
-    pub fn save(&mut self, runner: &Runner) -> Result<Option<String>> {
-        let new = runner.take_rejected();
-        let count: usize = new.0.values().sum();
-        self.all.absorb(new)?;
-
-        let rejected = self.all.batch()?;
-        let columns: Vec<_> = rejected
-            .schema_ref()
-            .fields()
-            .iter()
-            .map(|field| OutputColumn::new(field.as_ref().clone()))
-            .collect();
-        let arrays = rejected.columns().to_vec();
-        let (encoder, mut writer) =
-            output::open(&self.output, &columns, &runner.pool.resources.temp_dir)?;
-        writer.write(
-            encoder
-                .encode(Block { rows: arrays[0].len(), groups: vec![Columns::Arrays(arrays)] })?,
-        )?;
-        writer.finish()?;
-
-        let Target::File(path) = &self.output.target else { return Ok(None) };
-        let rows = if count == 1 { "row" } else { "rows" };
-        Ok((count > 0)
-            .then(|| format!("{count} {rows} rejected, and set aside in {}", path.display())))
     }
 }
 

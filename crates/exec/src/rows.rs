@@ -5,8 +5,8 @@ use thence_functions::exactly;
 use thence_runtime::{ready, then};
 
 use crate::batch::Column;
+use crate::context::ScanContext;
 use crate::expression::Expression;
-use crate::job::ScanContext;
 use crate::node::{Batches, Operator, Output};
 use crate::{Batch, Node, QueryContext};
 

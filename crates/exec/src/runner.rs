@@ -1,18 +1,15 @@
-//! Running a whole plan: for its rows, for one value, or to explain it.
+//! Running a compiled plan, again if one of its assumptions fails.
 
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
-use arrow::array::{ArrayRef, new_empty_array};
-use arrow::compute::concat;
-use datafusion_common::ScalarValue;
-use datafusion_expr::{LogicalPlan, LogicalPlanBuilder};
+use arrow::array::{ArrayRef, RecordBatch};
+use datafusion_expr::LogicalPlan;
 use thence_error::{Error, ErrorKind, Result, Retry, lock};
-use thence_functions::{MapDataFusionError, several_rows, tidy};
-use thence_runtime::{Pool, Progress, RetryLog, then};
+use thence_join::TickWidth;
+use thence_runtime::{Pool, Progress, Resources, RetryLog, SpillBudget, then};
 
-use crate::job::ScanContext;
-use crate::{Batch, Compiler, Node, Outcome, QueryContext, Rejected};
+use crate::context::ScanContext;
+use crate::{Batch, Node, QueryContext, Rejected};
 
 /// The retries for which running a compiled plan again is enough.
 const HANDLED_RETRIES: [Retry; 5] = [
@@ -80,6 +77,43 @@ impl Runner {
         std::mem::take(&mut lock(&self.rejected))
     }
 
+    /// Returns the context for one attempt to run `root`, and starts the progress counter.
+    pub(crate) fn context(&self, root: &Node, tick_width: TickWidth) -> QueryContext {
+        let nodes = root.all();
+        let whole = &self.pool.resources;
+        let holders = nodes.iter().filter(|node| node.operator.holds_table()).count().max(1);
+        let leaves =
+            nodes.iter().filter(|node| node.inputs.is_empty()).filter_map(|node| node.size);
+        self.progress.start(leaves.map(|size| size.rows).fold(0, u64::saturating_add));
+        QueryContext {
+            pool: self.pool.clone(),
+            progress: self.progress.clone(),
+            unwatched: Progress::default(),
+            spill_budget: SpillBudget::of(whole),
+            share: share(whole, holders),
+            tick_width,
+            may_retry: self.may_retry,
+            rejects_bad_rows: self.rejects_bad_rows,
+            rejected: Arc::default(),
+            tallies: Mutex::default(),
+        }
+    }
+
+    /// Runs `root` into `take`, in large batches. If the plan starts again, so does `take`.
+    pub(crate) fn feed<T>(
+        &self,
+        root: &Node,
+        mut take: impl FnMut(&mut dyn Iterator<Item = Result<RecordBatch>>) -> Result<T>,
+    ) -> Result<(T, QueryContext)> {
+        self.run(root, |root, cx| {
+            take(
+                &mut cx
+                    .workers
+                    .run(then(root.scan(cx.coarse(true))?, |batch: Batch| batch.record())),
+            )
+        })
+    }
+
     /// Runs a plan, consuming its rows with `take`, and retries until no assumption has failed.
     ///
     /// Operators start on assumptions: that times fit in 64 bits, that inputs are in time order,
@@ -91,7 +125,7 @@ impl Runner {
         mut take: impl for<'s, 'a> FnMut(&'a Node, ScanContext<'s, 'a>) -> Result<T>,
     ) -> Result<(T, QueryContext)> {
         self.retries.retry(&HANDLED_RETRIES, |earlier| {
-            let job = QueryContext::new(self, root, thence_join::TickWidth::after(earlier));
+            let job = self.context(root, TickWidth::after(earlier));
             let taken = self
                 .pool
                 .scope(|workers| take(root, ScanContext { workers, job: &job, coarse: false }));
@@ -113,64 +147,8 @@ impl Runner {
     }
 }
 
-/// Runs a plan, and returns the first column of its first `max_rows` rows.
-pub fn column(plan: &LogicalPlan, runner: &Runner, max_rows: usize) -> Result<ArrayRef> {
-    let first = LogicalPlanBuilder::from(plan.clone())
-        .limit(0, Some(max_rows))
-        .and_then(LogicalPlanBuilder::build)
-        .map_df_err()?;
-    runner
-        .remote
-        .as_ref()
-        .map_or_else(|| first_column(&first, runner), |remote| remote.first_column(&first, runner))
-}
-
-pub fn first_column(plan: &LogicalPlan, runner: &Runner) -> Result<ArrayRef> {
-    let root = Compiler::new(runner, None).compile(plan)?;
-    let (mut arrays, _) = runner.run(&root, |root, cx| {
-        cx.workers
-            .run(then(root.scan(cx)?, |batch: Batch| batch.array(0)))
-            .collect::<Result<Vec<_>>>()
-    })?;
-    arrays.push(new_empty_array(&root.outputs[0].data_type));
-    Ok(concat(&arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
-}
-
-/// The one value of a plan, or null if it has no row.
-pub fn scalar(plan: &LogicalPlan, runner: &Runner) -> Result<ScalarValue> {
-    let values = column(plan, runner, 2)?;
-    let data_type = plan.schema().field(0).data_type();
-    match values.len() {
-        0 => ScalarValue::try_from(data_type).map_df_err(),
-        1 => ScalarValue::try_from_array(&values, 0)
-            .and_then(|value| value.cast_to(data_type))
-            .map_df_err(),
-        _ => Err(several_rows()),
-    }
-}
-
-/// `EXPLAIN`: lists the operators, outermost first. With `analyze` it runs them, and counts each
-/// one's rows.
-pub fn explain(plan: &LogicalPlan, runner: &Runner, analyze: bool) -> Result<Outcome> {
-    let root = Compiler::new(runner, None).compile(plan)?;
-    let started = Instant::now();
-    let mut footer = String::new();
-    if analyze {
-        let ((), job) = runner.run(&root, |root, cx| {
-            cx.workers
-                .run(then(root.scan(cx)?, |batch: Batch| batch.record()))
-                .try_for_each(|batch| batch.map(drop))
-        })?;
-        let seconds = started.elapsed().as_secs_f64();
-        let spilled = job.spill_budget.spilled() >> 20;
-        footer.extend(
-            runner.retries.reasons().iter().map(|reason| format!("started again: {reason}\n")),
-        );
-        footer += &format!("{seconds:.3} s, {spilled} MB spilled\n");
-    }
-    Ok(Outcome {
-        text: Some([tidy(&root.explain(0, analyze)), footer].concat()),
-        notices: root.all().into_iter().flat_map(|node| node.operator.notices()).collect(),
-        ..Outcome::default()
-    })
+/// The resources of each of `holders` operators that divide the memory between them.
+fn share(whole: &Resources, holders: usize) -> Resources {
+    let part_bytes = whole.part_bytes.min(whole.memory / holders / 8);
+    Resources { memory: whole.memory / holders, part_bytes, ..whole.clone() }
 }

@@ -16,7 +16,7 @@ use thence_runtime::{Resources, ready, then};
 
 use self::cells::{typed, with_days_ended};
 use crate::batch::{Column, Lineage};
-use crate::job::ScanContext;
+use crate::context::ScanContext;
 use crate::node::{Batches, Operator, Output};
 use crate::{Batch, Node, Rejected};
 

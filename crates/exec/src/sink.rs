@@ -102,12 +102,10 @@ pub fn partition_rows<T: Send>(
 pub fn feed<T>(
     plan: &LogicalPlan,
     runner: &Runner,
-    mut take: impl FnMut(&mut dyn Iterator<Item = Result<RecordBatch>>) -> Result<T>,
+    take: impl FnMut(&mut dyn Iterator<Item = Result<RecordBatch>>) -> Result<T>,
 ) -> Result<(T, Vec<Message>)> {
     let root = Compiler::new(runner, None).compile(plan)?;
-    let (taken, job) = runner.run(&root, |root, cx| {
-        take(&mut cx.workers.run(then(root.scan(cx.coarse(true))?, |batch: Batch| batch.record())))
-    })?;
+    let (taken, job) = runner.feed(&root, take)?;
     Ok((taken, notices(&root, &job)))
 }
 

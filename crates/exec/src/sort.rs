@@ -3,7 +3,7 @@
 use thence_error::Result;
 use thence_runtime::then;
 
-use crate::job::ScanContext;
+use crate::context::ScanContext;
 use crate::keys::SortKey;
 use crate::node::{Batches, Operator};
 use crate::sorter::{Sorter, sort};

@@ -8,7 +8,7 @@ use thence_files::input::Size;
 use thence_kernels::Keys;
 use thence_runtime::{Buckets, Task, Tasks, batch_of, ready, then};
 
-use crate::job::ScanContext;
+use crate::context::ScanContext;
 use crate::node::Batches;
 use crate::{Batch, QueryContext};
 

@@ -12,7 +12,7 @@ use thence_functions::exactly;
 use thence_runtime::{ready, then};
 
 use crate::batch::Column;
-use crate::job::ScanContext;
+use crate::context::ScanContext;
 use crate::node::{Batches, Operator};
 use crate::rows::conform;
 use crate::scan::BATCH_ROWS;

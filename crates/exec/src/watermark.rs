@@ -12,7 +12,7 @@ use thence_runtime::ready;
 
 use crate::Node;
 use crate::batch::Column;
-use crate::job::ScanContext;
+use crate::context::ScanContext;
 use crate::node::{Batches, Operator};
 
 /// The inverse of [`ticks`]. A watermark that is not set, or is below any time, is null.

@@ -7,6 +7,7 @@ use thence_error::Result;
 use thence_kernels::{At, KeyTable, Keys, NO_KEY, Rule, Tick, Timelines};
 
 use crate::Counts;
+use crate::arrays::is_valid;
 use crate::right_rows::{RightSchema, RightTimes};
 
 /// Stands for a left row with no match, until [`picks`] makes it null.
@@ -24,11 +25,6 @@ pub(crate) fn picks(mut rows: Vec<u32>) -> UInt32Array {
     }
     rows.iter_mut().for_each(|row| *row = if *row == UNMATCHED { 0 } else { *row });
     UInt32Array::new(rows.into(), Some(matched))
-}
-
-#[inline]
-pub(crate) fn is_valid(valid: Option<&NullBuffer>, row: usize) -> bool {
-    valid.is_none_or(|valid| valid.is_valid(row))
 }
 
 /// Sets the id of each row that is not `valid` to [`NO_KEY`], so that it matches nothing.

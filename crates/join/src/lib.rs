@@ -3,7 +3,9 @@
 //!
 //! This crate is internal to thence, and its interface may change in any release.
 
+mod arrays;
 mod as_of;
+mod counts;
 mod findings;
 mod indexed;
 mod job;
@@ -16,15 +18,18 @@ mod right_rows;
 mod spread;
 mod strategy;
 mod summary;
+mod times;
 
 pub use as_of::{AsOfPlan, KeptColumn, RightTimeColumns, TimeCells, TimedRows};
+pub use counts::{Counts, Lacking, SideCounts};
 pub use findings::Findings;
 pub use job::{join, join_on};
 pub use midnights::Midnights;
-pub use options::{Epoch, EpochUnit, Input, JoinOptions, KeyPair};
-pub use plan::{Precision, Side, Terms, TickReader, TickWidth, Timing, Wait, day_end};
-pub use report::{Counts, Lacking, Report, SideCounts};
+pub use options::{Input, JoinOptions, KeyPair};
+pub use plan::Side;
+pub use report::Report;
 pub use right_rows::{RightPart, RightSchema, RightTimes};
 pub use spread::perform;
 pub use strategy::{LeftRows, MatchContext, Matched, Matcher, Sides, Strategy};
 pub use summary::summary;
+pub use times::{Epoch, EpochUnit, Precision, Terms, TickReader, TickWidth, Timing, Wait, day_end};

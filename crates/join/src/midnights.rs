@@ -16,7 +16,7 @@ use thence_kernels::Tick;
 use thence_kernels::calendar::DAY;
 
 use crate::TickReader;
-use crate::indexed::is_valid;
+use crate::arrays::is_valid;
 
 /// The least and the greatest of some times, in nanoseconds.
 type Extremes = Option<[i128; 2]>;

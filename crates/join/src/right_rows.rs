@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, PrimitiveArray, RecordBatch};
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Decimal128Type, Field, Schema, SchemaRef};
@@ -11,17 +11,8 @@ use thence_files::input::Size;
 use thence_files::output::MatchedRows;
 use thence_kernels::{Event, Keys, Known, Tick, Usable, Versions};
 
+use crate::arrays::{ticks, ticks_array};
 use crate::{SideCounts, TickWidth};
-
-/// The values of an array whose type is laid out as `T`.
-pub(crate) fn ticks<T: Tick>(array: &dyn Array) -> ScalarBuffer<T> {
-    let data = array.to_data();
-    ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
-}
-
-pub(crate) fn ticks_array<T: Tick>(ticks: ScalarBuffer<T>) -> ArrayRef {
-    Arc::new(PrimitiveArray::<T::Arrow>::new(ticks, None))
-}
 
 /// Right rows, none with a null key or time.
 pub struct RightPart {

@@ -29,9 +29,9 @@ use thence_files::output::{MatchedRows, OutputFolder, Preview, Target, WriteOpti
 use thence_kernels::{Keys, Tick};
 use thence_runtime::{Pool, Progress, SpillBudget, Tasks, Workers, ready, retry, then};
 
+use crate::arrays::{ticks, ticks_array};
 use crate::local::{each_match, open_both};
 use crate::plan::{Plan, Roles};
-use crate::right_rows::{ticks, ticks_array};
 use crate::{
     Counts, JoinOptions, LeftRows, Matched, Report, RightPart, Sides, Strategy, TickWidth,
 };

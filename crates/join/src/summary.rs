@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use thence_runtime::quantities::{count, number, size};
 
+use crate::counts::{Lacking, SideCounts};
 use crate::options::JoinOptions;
-use crate::report::{Lacking, Report, SideCounts};
+use crate::report::Report;
 
 /// Describes a join that took `elapsed`, in a few lines.
 pub fn summary(report: &Report, options: &JoinOptions, elapsed: Duration) -> Vec<String> {

@@ -4,18 +4,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use thence_error::{Error, ErrorKind, Message, Result};
-use thence_files::Fault;
-use thence_functions::MapDataFusionError;
 use thence_join::{Midnights, Timing};
 use thence_plan::logical;
 use thence_runtime::{Pool, then};
 
 use super::Times;
-use crate::job::ScanContext;
+use crate::Node;
+use crate::context::ScanContext;
 use crate::node::{Batches, Operator};
-use crate::{Node, Runner};
 
 /// How much of the right side a join has read by the time that it matches a left row.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,45 +60,20 @@ impl MidnightCheck {
     }
 }
 
-impl Times {
-    /// Feeds a plan's known times to `midnights`, until one has a time of day.
-    pub fn watch_known(
-        rows: &LogicalPlan,
-        known: &Expr,
-        timing: &Timing,
-        midnights: &Midnights,
-        pool: &Arc<Pool>,
-    ) -> Result<()> {
-        let times = LogicalPlanBuilder::from(rows.clone()).project([known.clone()]).map_df_err()?;
-        // A row that cannot be read is for the query itself to report.
-        let runner = Runner::new(pool.clone(), Arc::default(), true, true);
-        let watch =
-            crate::feed(&logical::optimize(times.build().map_df_err()?)?, &runner, |batches| {
-                while !midnights.is_settled()
-                    && let Some(batch) = batches.next()
-                {
-                    let locate_error = |fault: Fault| fault.error;
-                    let (ticks, valid) =
-                        timing.known.ticks::<i128>(batch?.column(0), 0, &locate_error)?;
-                    midnights.see_known(&timing.known, &ticks, valid.as_ref());
-                }
-                Ok(())
-            });
-        watch.map(drop)
-    }
-}
+/// Reads all the known times of a join's right side, and feeds them to the [`Midnights`].
+pub type KnownTimeScan = Box<dyn Fn(&Timing, &Midnights, &Arc<Pool>) -> Result<()> + Send + Sync>;
 
 /// The operator above the as-of join of a batch query, which acts on the join's [findings](thence_join::Findings).
 pub struct Watch {
     times: Times,
-    /// The right side and its known time, if an index lets the join read only some of its rows.
-    skipped: Option<(LogicalPlan, Expr)>,
+    /// Set if an index lets the join read only some of its right rows.
+    skipped: Option<KnownTimeScan>,
     /// Whether the rows that the join did read were all midnights, so that the rest must be seen.
     needs_all_rows: AtomicBool,
 }
 
 impl Watch {
-    pub fn above(join: Node, times: Times, skipped: Option<(LogicalPlan, Expr)>) -> Node {
+    pub fn above(join: Node, times: Times, skipped: Option<KnownTimeScan>) -> Node {
         let outputs = join.outputs.clone();
         let size = join.size;
         let watch = Self { times, skipped, needs_all_rows: AtomicBool::new(false) };
@@ -123,12 +95,10 @@ impl Watch {
 impl Operator for Watch {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let findings = &self.times.findings;
-        if let Some((rows, known)) = &self.skipped
+        if let Some(scan_known_times) = &self.skipped
             && self.needs_all_rows.swap(false, Ordering::Relaxed)
         {
-            Times::watch_known(
-                rows,
-                known,
+            scan_known_times(
                 &self.times.plan(thence_join::TickWidth::Wide)?.timing,
                 &findings.midnights,
                 &cx.job.pool,

@@ -11,14 +11,13 @@ use thence_functions::MapDataFusionError;
 use thence_plan::logical;
 use thence_plan::logical::KeyPair;
 
-use super::{Compiler, texts, unsupported};
+use super::{Compiler, texts, unsupported, watch_known};
 use crate::Node;
-use crate::asof::{AsOf, Coverage, MidnightCheck, Times, Watch};
-use crate::join::Join;
+use crate::asof::{AsOf, Coverage, KnownTimeScan, MidnightCheck, Times, Watch};
+use crate::join::{Join, Versions};
 use crate::keys::KeyColumns;
 use crate::node::Output;
 use crate::table::Narrowing;
-use crate::versions::Versions;
 
 /// A join's inputs, with columns added for it.
 struct Prepared {
@@ -188,7 +187,7 @@ impl Compiler<'_> {
                 return node;
             }
             let is_narrowed = node.operator::<Narrowing>().is_some();
-            let skipped = is_narrowed.then(|| (join.inputs[1].clone(), join.known.clone()));
+            let skipped = is_narrowed.then(|| known_time_scan(join));
             Watch::above(node, watched, skipped)
         };
         let label = std::fmt::from_fn(|f| join.fmt_for_explain(f)).to_string();
@@ -228,4 +227,10 @@ impl Compiler<'_> {
         let operator = AsOf { keys, times, is_inner: join.is_inner, widths, payload };
         Ok(finish(Node::new(label, operator, inputs, outputs)))
     }
+}
+
+fn known_time_scan(join: &logical::AsOf) -> KnownTimeScan {
+    let rows = join.inputs[1].clone();
+    let known = join.known.clone();
+    Box::new(move |timing, midnights, pool| watch_known(&rows, &known, timing, midnights, pool))
 }

@@ -5,6 +5,7 @@
 
 mod groups;
 mod joins;
+mod subqueries;
 mod tables;
 
 use std::cell::{Cell, RefCell};
@@ -27,8 +28,8 @@ use thence_plan::snapshot::Snapshot;
 
 use crate::batch::record;
 use crate::expression::Expression;
+use crate::feed::Feed;
 use crate::node::Output;
-use crate::piecewise::Feed;
 use crate::positional::Positional;
 use crate::recursion::{LastRound, Recursion};
 use crate::rows::{Filter, Limit, Project, Union};
@@ -38,6 +39,8 @@ use crate::table::TableReader;
 use crate::unnest::Unnest;
 use crate::watermark::Shown;
 use crate::{Batch, Node, Runner, table};
+
+pub use self::subqueries::{column, first_column, scalar, watch_known};
 
 /// Turns the nodes of an optimized plan into [`Node`]s.
 pub struct Compiler<'e> {
@@ -341,7 +344,7 @@ impl<'e> Compiler<'e> {
             }
             Ok(Transformed::yes(match term {
                 Expr::InSubquery(InSubquery { expr, negated, .. }) => {
-                    let values = crate::column(&plan, runner, MAX_LISTED + 1)?;
+                    let values = subqueries::column(&plan, runner, MAX_LISTED + 1)?;
                     if values.len() > MAX_LISTED {
                         return Err(unsupported(&format!(
                             "an IN of over {MAX_LISTED} values outside WHERE"
@@ -357,9 +360,9 @@ impl<'e> Compiler<'e> {
                     }
                 }
                 Expr::Exists(exists) => {
-                    lit(crate::column(&plan, runner, 1)?.is_empty() == exists.negated)
+                    lit(subqueries::column(&plan, runner, 1)?.is_empty() == exists.negated)
                 }
-                _ => lit(crate::scalar(&plan, runner)?),
+                _ => lit(subqueries::scalar(&plan, runner)?),
             }))
         };
         Ok(expr.clone().transform_up(|term| settle(term).map_err(external)).map_df_err()?.data)

@@ -23,7 +23,7 @@ use thence_runtime::{ready, then};
 use thence_store::Segment;
 
 use super::{TableReader, Unit};
-use crate::job::ScanContext;
+use crate::context::ScanContext;
 use crate::keys::KeyColumns;
 use crate::node::{Batches, Operator};
 use crate::{Batch, Column, Node, QueryContext};

@@ -15,7 +15,7 @@ use thence_runtime::{Task, batch_bytes, ready, then};
 use thence_store::{ORDINAL, Segment};
 
 use super::{TableReader, Unit};
-use crate::job::ScanContext;
+use crate::context::ScanContext;
 use crate::node::{Batches, Operator, Output, flatten};
 use crate::scan::BATCH_ROWS;
 use crate::sorter::Sorter;

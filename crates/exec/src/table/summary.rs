@@ -21,8 +21,8 @@ use thence_store::{Method, Opened, Segment, Wanted};
 
 use super::{Probed, TableReader, Unit};
 use crate::accumulation::first_appearances;
+use crate::context::ScanContext;
 use crate::group::{MAX_GROUPS, in_batches};
-use crate::job::ScanContext;
 use crate::node::{Batches, Operator, flatten};
 use crate::{Batch, Column, Expression, Node, QueryContext, keys, record};
 

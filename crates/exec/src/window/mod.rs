@@ -18,8 +18,8 @@ use thence_kernels::Keys;
 use thence_runtime::{Buckets, Task, batch_of, then};
 
 use crate::batch::Column;
+use crate::context::{ScanContext, too_large};
 use crate::expression::as_expected;
-use crate::job::{ScanContext, too_large};
 use crate::node::{Batches, Operator};
 use crate::sorter::sort;
 use crate::spool::Spool;

@@ -6,8 +6,8 @@ use thence_files::input::{Survey, Typing};
 use thence_files::text::{Kind, quote};
 use thence_kernels::Zone;
 
-use super::clock::Forms;
 use super::keys::{KeyColumn, KeyReader};
+use crate::times::Forms;
 
 /// What one side's survey shows about a key column.
 struct Shown<'a> {

@@ -17,8 +17,8 @@ use thence_files::text::{
 use thence_kernels::{Disambiguation, KeyBuilder, KeyPart, Keys, Number, Unit, Zone};
 use unicode_normalization::UnicodeNormalization;
 
-use super::clock::{Forms, numbers};
-use crate::right_rows::ticks;
+use crate::arrays::ticks;
+use crate::times::{Forms, numbers};
 
 pub(super) struct KeyColumn {
     pub column: usize,

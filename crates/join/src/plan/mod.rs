@@ -1,15 +1,11 @@
 //! From options and surveyed tables to a [`Plan`]: how to read each side, match, and write.
 
-mod axis;
-mod clock;
 mod key_kinds;
 mod keys;
-mod lag;
 mod layout;
 mod left;
 mod payload;
 mod right;
-mod wait;
 
 use std::sync::Arc;
 
@@ -24,13 +20,10 @@ use self::layout::Layout;
 use self::left::Left;
 use self::payload::Payload;
 use self::right::Right;
+use crate::times::{Terms, TickWidth, TimeColumn, TimeColumns, Timing, Wait};
 use crate::{AsOfPlan, JoinOptions, LeftRows, Midnights, RightPart, RightTimeColumns, Sides};
 
-pub use self::axis::{Terms, TickWidth, Timing};
-pub use self::clock::TickReader;
-pub use self::lag::day_end;
 pub use self::layout::Side;
-pub use self::wait::{Precision, Wait};
 
 /// The indices of the columns that the options name, and the layout of the output.
 pub(crate) struct Roles {
@@ -99,7 +92,7 @@ impl<'a> Plan<'a> {
         }
 
         let mut notices = Vec::new();
-        let timing = Timing::new(options, roles, surveys, width, &mut notices)?;
+        let timing = timing(options, roles, surveys, width, &mut notices)?;
         let [left_keys, right_keys] = key_kinds::readers(&roles.keys, surveys, options.timezone)?;
         let right_clocks: Vec<_> = [&timing.known].into_iter().chain(&timing.event).collect();
         let left_payload =
@@ -180,4 +173,24 @@ fn left_part_size(options: &JoinOptions, size: PartSize, right_row_bytes: usize)
         _ => (size.bytes.div_ceil(4), size.text_bytes.min(1 << 20)),
     };
     PartSize { bytes, text_bytes, rows: (bytes / right_row_bytes).clamp(1, size.rows) }
+}
+
+/// Plans how the time columns that the options name are read and compared.
+fn timing(
+    options: &JoinOptions,
+    roles: &Roles,
+    [left, right]: &[Survey<'_>; 2],
+    width: TickWidth,
+    notices: &mut Vec<Message>,
+) -> Result<Timing> {
+    let of_right = |column| TimeColumn::surveyed(right, column, options.right.epoch);
+    let columns = TimeColumns {
+        at: TimeColumn::surveyed(left, roles.at, options.left.epoch)?,
+        known: of_right(roles.known)?,
+        event: roles.event.map(of_right).transpose()?,
+    };
+    let JoinOptions { direction, strict, delay, within, max_age, timezone, .. } = *options;
+    let wait = Wait { delay, zones: timezone.map(|zone| [zone; 2]), ..Wait::default() };
+    let terms = Terms { direction, strict, within, max_age, wait, trusts_midnights: false };
+    Timing::surveyed(columns, terms, width, notices)
 }

@@ -11,7 +11,7 @@ use thence_files::input::{Part, Size, Survey, Table, Typing};
 use thence_files::output::OutputColumn;
 use thence_files::text::{Spelling, convert};
 
-use super::clock::TickReader;
+use crate::times::TickReader;
 
 pub(crate) struct Payload<'a> {
     pub table: &'a Table,

@@ -15,7 +15,8 @@ use thence_kernels::{At, Held, Incoming, KeyTable, NO_KEY, Sweep, Tick};
 use thence_runtime::{Reservation, Workers, batch_bytes, ready, then};
 
 use super::{LeftRows, Matched, Matcher, Matches, Sides};
-use crate::indexed::{UNMATCHED, forget_invalid, is_valid, picks};
+use crate::arrays::is_valid;
+use crate::indexed::{UNMATCHED, forget_invalid, picks};
 use crate::right_rows::RightTimes;
 use crate::{Counts, RightPart};
 

@@ -3,7 +3,6 @@
 mod lookup;
 mod merge;
 mod partition;
-mod split;
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};

@@ -13,18 +13,16 @@ use thence_files::text::{
 use thence_kernels::calendar::DAY;
 use thence_kernels::{Axis, Disambiguation, Number, Tick, Unit, Zone};
 
-use super::lag::day_end;
-use super::wait::Precision;
+use super::wait::{Precision, day_end};
 use crate::Epoch;
-use crate::indexed::is_valid;
-use crate::right_rows::ticks;
+use crate::arrays::{is_valid, ticks};
 
 /// 1899-12-30, from which a spreadsheet counts days.
 const EXCEL_DAY_ZERO: i64 = -25_569;
 
 /// The forms of time that a column has.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Forms {
+pub(crate) struct Forms {
     pub dates: bool,
     pub locals: bool,
     pub instants: bool,
@@ -72,7 +70,7 @@ pub(super) enum Meaning {
 
 /// Converts one time column to ticks: whole numbers on the join's [`Axis`].
 pub struct TickReader {
-    pub(super) column: usize,
+    pub(crate) column: usize,
     pub(super) axis: Axis,
     pub(super) meaning: Meaning,
     pub(super) forms: Forms,
@@ -96,7 +94,7 @@ enum Refusal {
 }
 
 impl TickReader {
-    pub(super) fn reads_compact_dates(&self) -> bool {
+    pub(crate) fn reads_compact_dates(&self) -> bool {
         self.meaning == Meaning::CompactDate
     }
 
@@ -313,7 +311,7 @@ fn collect<T: Tick>(
 }
 
 /// Reads the rows of any array of numbers. NaN is `None`.
-pub(super) fn numbers(array: &ArrayRef) -> Result<Box<dyn Fn(usize) -> Option<Numeric>>> {
+pub(crate) fn numbers(array: &ArrayRef) -> Result<Box<dyn Fn(usize) -> Option<Numeric>>> {
     let of_float = |exact: Option<Number>, float: f64| {
         exact.map(Numeric::Exact).or((!float.is_nan()).then_some(Numeric::Float(float)))
     };

@@ -6,11 +6,10 @@ use thence_files::input::Survey;
 use thence_files::text::{Form, Spelling, quote};
 use thence_kernels::{Axis, Direction, Disambiguation, Rule, Span, Step, Unit, Zone};
 
-use super::Roles;
 use super::clock::{Forms, Meaning, TickReader};
 use super::lag::Lag;
 use super::wait::Wait;
-use crate::{Epoch, JoinOptions};
+use crate::Epoch;
 
 /// The decimals of an exact axis. With 64-bit whole numbers, that fills a 128-bit tick.
 const MAX_SCALE: u32 = 18;
@@ -56,21 +55,23 @@ pub struct Terms {
     pub trusts_midnights: bool,
 }
 
+/// The time columns of a join.
+pub(crate) struct TimeColumns {
+    pub at: TimeColumn,
+    pub known: TimeColumn,
+    pub event: Option<TimeColumn>,
+}
+
 impl Timing {
-    pub(super) fn new(
-        options: &JoinOptions,
-        roles: &Roles,
-        [left, right]: &[Survey<'_>; 2],
+    /// Plans the timing of the columns of files. Of `terms.wait`, only the delay and the zones are
+    /// read, since the rest follows from the forms that the times turn out to have.
+    pub(crate) fn surveyed(
+        columns: TimeColumns,
+        terms: Terms,
         width: TickWidth,
         notices: &mut Vec<Message>,
     ) -> Result<Self> {
-        let at = TimeColumn::surveyed(left, roles.at, options.left.epoch)?;
-        let of_right = |column| TimeColumn::surveyed(right, column, options.right.epoch);
-        let columns = (at, of_right(roles.known)?, roles.event.map(of_right).transpose()?);
-        let JoinOptions { direction, strict, delay, within, max_age, timezone, .. } = *options;
-        let zones = timezone.map(|zone| [zone; 2]);
-        let wait = Wait { delay, zones, ..Wait::default() };
-        let terms = Terms { direction, strict, within, max_age, wait, trusts_midnights: false };
+        let Wait { delay, zones, .. } = terms.wait;
         let wait = |at: Forms, known: Forms| {
             Wait::between(at.precision(), known.precision(), delay, zones)
         };
@@ -86,14 +87,18 @@ impl Timing {
         width: TickWidth,
     ) -> Result<Self> {
         let column = |data_type| TimeColumn::declared(data_type, String::new(), String::new());
-        let columns = (column(at)?, column(known)?, event.map(column).transpose()?);
+        let columns = TimeColumns {
+            at: column(at)?,
+            known: column(known)?,
+            event: event.map(column).transpose()?,
+        };
         Self::of(columns, terms, |_, _| terms.wait, width, &mut Vec::new())
     }
 
     /// Chooses the axis and builds the readers. `wait` is called once the forms of the left times
     /// and the known times are settled.
     fn of(
-        (mut at, mut known, mut event): (TimeColumn, TimeColumn, Option<TimeColumn>),
+        TimeColumns { mut at, mut known, mut event }: TimeColumns,
         terms: Terms,
         wait: impl Fn(Forms, Forms) -> Wait,
         width: TickWidth,
@@ -191,7 +196,7 @@ struct Numbers {
 
 /// What a time column holds. With no forms and no numbers it has no readable value.
 #[derive(Default)]
-struct TimeColumn {
+pub(crate) struct TimeColumn {
     file: String,
     name: String,
     column: usize,
@@ -206,7 +211,7 @@ struct TimeColumn {
 }
 
 impl TimeColumn {
-    fn surveyed(survey: &Survey<'_>, column: usize, epoch: Option<Epoch>) -> Result<Self> {
+    pub fn surveyed(survey: &Survey<'_>, column: usize, epoch: Option<Epoch>) -> Result<Self> {
         let table = survey.table();
         let spelling = survey.spelling(column);
         let file = table.name().to_owned();

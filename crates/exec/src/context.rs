@@ -9,7 +9,6 @@ use thence_join::TickWidth;
 use thence_runtime::{Pool, Progress, Resources, SpillBudget, Workers};
 
 use crate::rejects::Rejected;
-use crate::{Node, Runner};
 
 /// The resources and counters of one attempt to run a plan.
 pub struct QueryContext {
@@ -22,7 +21,7 @@ pub struct QueryContext {
     pub share: Resources,
     /// The width of the ticks of as-of joins.
     pub tick_width: TickWidth,
-    /// See [`Runner::may_retry`].
+    /// See [`crate::Runner::may_retry`].
     pub may_retry: bool,
     pub(super) rejects_bad_rows: bool,
     pub rejected: Arc<Mutex<Rejected>>,
@@ -46,33 +45,6 @@ impl ScanContext<'_, '_> {
 }
 
 impl QueryContext {
-    pub(super) fn new(runner: &Runner, root: &Node, tick_width: TickWidth) -> Self {
-        let nodes = root.all();
-        let whole = &runner.pool.resources;
-        let holders = nodes.iter().filter(|node| node.operator.holds_table()).count().max(1);
-        let share = share(whole, holders);
-        let leaves =
-            nodes.iter().filter(|node| node.inputs.is_empty()).filter_map(|node| node.size);
-        runner.progress.start(leaves.map(|size| size.rows).fold(0, u64::saturating_add));
-        let (unwatched, rejected, tallies) = Default::default();
-        let pool = runner.pool.clone();
-        let progress = runner.progress.clone();
-        let rejects_bad_rows = runner.rejects_bad_rows;
-        let spill_budget = SpillBudget::of(whole);
-        Self {
-            pool,
-            progress,
-            unwatched,
-            spill_budget,
-            share,
-            tick_width,
-            may_retry: runner.may_retry,
-            rejects_bad_rows,
-            rejected,
-            tallies,
-        }
-    }
-
     /// The collection of rejected rows, or `None` if a row that fails stops the job.
     pub fn aside(&self) -> Option<&Mutex<Rejected>> {
         self.rejects_bad_rows.then_some(&*self.rejected)
@@ -97,11 +69,6 @@ impl QueryContext {
         };
         tallies.iter().flat_map(|(table, parts)| sum(parts).notices(table)).collect()
     }
-}
-
-fn share(whole: &Resources, holders: usize) -> Resources {
-    let part_bytes = whole.part_bytes.min(whole.memory / holders / 8);
-    Resources { memory: whole.memory / holders, part_bytes, ..whole.clone() }
 }
 
 /// The error for something that must be in memory all at once.

@@ -5,6 +5,9 @@
 //! both sides are numbered and partitioned into buckets by key, and the results are sorted by their
 //! numbers. A bucket that is still too large is joined a piece at a time.
 
+mod table;
+mod versions;
+
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -18,16 +21,21 @@ use thence_error::Result;
 use thence_runtime::cancellation::check_cancelled;
 use thence_runtime::{Buckets, batch_of, ready, then};
 
+use self::table::{INDEX_BYTES, JoinTable, weight};
 use crate::batch::{Column, record};
+use crate::context::{ScanContext, too_large};
 use crate::expression::Expression;
-use crate::job::{ScanContext, too_large};
-use crate::join_table::{INDEX_BYTES, JoinTable, weight};
 use crate::keys::KeyColumns;
 use crate::node::{Batches, Operator, flatten};
 use crate::scan::BATCH_ROWS;
 use crate::sorter::Sorter;
-use crate::versions::Versions;
 use crate::{Batch, Node, QueryContext, spool};
+
+pub use self::versions::Versions;
+
+/// Matching pairs, as left row indices and right row indices. The left ones ascend, and the matches
+/// of one left row are in right order.
+type Pairs = (Vec<u32>, Vec<u32>);
 
 /// The hash join operator. It builds on the right side and probes with the left.
 pub struct Join {

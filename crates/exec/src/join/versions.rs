@@ -13,8 +13,8 @@ use thence_functions::order::comparable;
 use thence_join::{AsOfPlan, RightTimes, TimedRows};
 use thence_kernels::{Cursor, History, NO_KEY};
 
+use super::Pairs;
 use crate::asof::Times;
-use crate::join_table::Pairs;
 use crate::scan::BATCH_ROWS;
 use crate::{Batch, QueryContext};
 

@@ -9,7 +9,8 @@ use thence_kernels::calendar::DAY;
 use thence_kernels::{Step, Tick, Zone};
 
 use super::clock::{TickReader, Ticks};
-use crate::indexed::is_valid;
+use super::wait::day_end;
+use crate::arrays::is_valid;
 
 /// A [`super::Wait`], laid on the join's axis.
 pub enum Lag {
@@ -61,15 +62,6 @@ impl Lag {
             }
         }
     }
-}
-
-/// The first instant of the next day, if `nanos` is the first of a day. With no zone, days are
-/// UTC's.
-pub fn day_end(nanos: i128, zone: Option<Zone>) -> Option<i128> {
-    let day = i128::from(DAY);
-    let Some(zone) = zone else { return (nanos % day == 0).then_some(nanos + day) };
-    let midnight = zone.to_local(nanos).div_euclid(day) * day;
-    (zone.day_start(midnight) == nanos).then(|| zone.day_start(midnight + day))
 }
 
 fn moved<T: Tick>(

@@ -12,7 +12,9 @@
 //! small enough to index within the cache, which makes this the fast way for shuffled input as well
 //! as the way that spills. It needs no order of either side. Memory is a spill budget for the
 //! buckets, plus one bucket or part for each worker. A bucket that is too large is
-//! [split](super::split).
+//! [split].
+
+mod split;
 
 use std::sync::Arc;
 
@@ -27,22 +29,22 @@ use thence_runtime::{
     then,
 };
 
-use super::{LeftRows, MatchContext, Matched, Matcher, Matches, Sides, split};
+use super::{LeftRows, MatchContext, Matched, Matcher, Matches, Sides};
+use crate::arrays::{ticks, ticks_array};
 use crate::indexed::{Indexed, UNMATCHED, picks};
-use crate::right_rows::{ticks, ticks_array};
 use crate::{Counts, RightSchema};
 
 /// A bucket of this size is indexed and searched mostly within the cache.
 const BUCKET_BYTES: usize = 3 << 19;
 
 /// Both sides' rows, partitioned in the same way.
-pub(super) struct PartitionedSides<'a> {
+struct PartitionedSides<'a> {
     pub left: Buckets<'a>,
     pub right: Buckets<'a>,
 }
 
 /// Left rows as a bucket holds them: a key, a time, and the part and row that they came from.
-pub(super) struct Probes<T: Tick> {
+struct Probes<T: Tick> {
     pub keys: Keys,
     pub at: ScalarBuffer<T>,
     /// Each row's origin: its part's index in the high 32 bits, and its row in the low 32.
@@ -57,7 +59,7 @@ impl<T: Tick> Probes<T> {
 }
 
 /// The state that the joins of all buckets share.
-pub(super) struct Joiner<'j, 'a> {
+struct Joiner<'j, 'a> {
     pub right: &'j RightSchema,
     pub pool: &'a Pool,
     pub spill_budget: &'a SpillBudget,

@@ -11,9 +11,9 @@ use thence_files::output::MatchedRows;
 use thence_kernels::{KeyTable, NO_KEY};
 use thence_runtime::{Reservation, batch_bytes};
 
+use super::versions::Ranked;
+use super::{Join, Pairs};
 use crate::batch::Column;
-use crate::join::Join;
-use crate::versions::Ranked;
 use crate::{Batch, QueryContext};
 
 /// Bytes for each right row, beyond the row itself.
@@ -23,10 +23,6 @@ pub const INDEX_BYTES: usize = 40;
 pub fn weight(batch: &RecordBatch) -> usize {
     batch_bytes(batch) + batch.num_rows() * INDEX_BYTES
 }
-
-/// Matching pairs, as left row indices and right row indices. The left ones ascend, and the matches
-/// of one left row are in right order.
-pub type Pairs = (Vec<u32>, Vec<u32>);
 
 /// The build side of a hash join: the right rows, indexed by key.
 pub struct JoinTable {

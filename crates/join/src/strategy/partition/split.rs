@@ -18,7 +18,7 @@ use thence_error::Result;
 use thence_kernels::{KeyTable, Keys, NO_KEY, Tick, edges};
 use thence_runtime::Buckets;
 
-use super::partition::{Joiner, PartitionedSides, Probes};
+use super::{Joiner, PartitionedSides, Probes};
 use crate::{Counts, RightSchema};
 
 /// Enough samples that a range is rarely twice its intended size.

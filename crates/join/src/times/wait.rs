@@ -10,6 +10,7 @@
 //!
 //! The command, SQL, tables, streams, `check` and `audit` all ask [`Wait::between`].
 
+use thence_kernels::calendar::DAY;
 use thence_kernels::{Span, Zone};
 
 /// Whether a column's times have an hour.
@@ -71,4 +72,13 @@ impl Wait {
     pub fn without_day_rule(self) -> Self {
         Self { delay: self.delay, zones: self.instant_zones(), ..Self::default() }
     }
+}
+
+/// The first instant of the next day, if `nanos` is the first of a day. With no zone, days are
+/// UTC's.
+pub fn day_end(nanos: i128, zone: Option<Zone>) -> Option<i128> {
+    let day = i128::from(DAY);
+    let Some(zone) = zone else { return (nanos % day == 0).then_some(nanos + day) };
+    let midnight = zone.to_local(nanos).div_euclid(day) * day;
+    (zone.day_start(midnight) == nanos).then(|| zone.day_start(midnight + day))
 }
