@@ -2,14 +2,22 @@
 
 use std::sync::Arc;
 
-use thence_error::{Error, ErrorKind, Result};
+use sqlparser::ast::Ident;
+use thence_error::{Error, ErrorCode, ErrorKind, Result, query_error};
 use thence_files::input::fold_name;
-use thence_parser::{Command, Statement};
+use thence_parser::{Command, IfTaken, Point, Statement};
 use thence_plan::definitions::{Definitions, Stored};
 use thence_storage::Lease;
-use thence_store::Object;
+use thence_store::{Manifest, Object, Table};
 
-use crate::tables::{Database, Transaction};
+use crate::database::Database;
+use crate::transaction::{Phase, Transaction};
+
+/// A server's own check of a pipeline that is about to be stored.
+pub trait PipelineCheck: Send + Sync {
+    /// Fails unless the server could run this pipeline, on the database as `catalog` sees it.
+    fn check(&self, pipeline: &Statement, catalog: Catalog) -> Result<()>;
+}
 
 /// A session's definitions, and the database, transaction and cluster that it uses.
 #[derive(Clone, Default)]
@@ -19,6 +27,8 @@ pub struct Catalog {
     /// locally.
     pub cluster: Option<Arc<dyn thence_exchange::Cluster>>,
     pub database: Option<Arc<Database>>,
+    /// In a server, what checks the pipelines that the session creates.
+    pub pipeline_check: Option<Arc<dyn PipelineCheck>>,
     /// Whether the session keeps its definitions to itself, even with a database.
     pub is_private: bool,
     /// The [sequence](thence_store::Catalog::sequence) of those definitions.
@@ -50,6 +60,24 @@ impl Catalog {
             Some(transaction) => Ok((transaction.overlay(stored, database)?, sequence)),
             None => Ok((stored, sequence)),
         }
+    }
+
+    /// The transaction that has begun and has not ended.
+    pub fn transaction(&self) -> Option<&Arc<Transaction>> {
+        self.transaction.as_ref().filter(|transaction| transaction.phase() != Phase::Ended)
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.transaction().is_some()
+    }
+
+    /// A table's latest commit, with any definition that the open transaction has given it.
+    pub fn manifest(&self, table: &Table) -> Result<Arc<Manifest>> {
+        let committed = table.snapshot()?;
+        Ok(match self.transaction().and_then(|transaction| transaction.staged(table)) {
+            Some(staged) => staged.defined(committed),
+            None => committed,
+        })
     }
 
     /// Whether the session or its database defines this name. Tables, views and sources share one
@@ -102,4 +130,15 @@ impl Catalog {
             _ => !statement.changes_tables() && (!statement.defines() || statement.is_temporary()),
         }
     }
+}
+
+/// Whether to go on and create `name`.
+pub(crate) fn is_free(name: &Ident, if_taken: IfTaken, is_taken: bool) -> Result<bool> {
+    if is_taken && if_taken == IfTaken::Fail {
+        return Err(query_error(format!("{name} exists already"))
+            .coded(ErrorCode::DuplicateObject)
+            .help("write CREATE OR REPLACE")
+            .point(name.span));
+    }
+    Ok(!is_taken || if_taken == IfTaken::Replace)
 }

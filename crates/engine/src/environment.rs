@@ -8,7 +8,7 @@ use arrow::array::ArrayRef;
 use datafusion_common::ScalarValue;
 use datafusion_expr::{Expr, LogicalPlan};
 use sqlparser::ast::{Ident, Query};
-use thence_error::{Error, ErrorKind, Result, Retry, lock};
+use thence_error::{Error, ErrorCode, ErrorKind, Result, Retry, lock, query_error};
 use thence_exec::Runner;
 use thence_files::input::Frame;
 use thence_functions::Caller;
@@ -23,12 +23,28 @@ use thence_plan::source::Cut;
 use thence_store::Table;
 
 use crate::catalog::Catalog;
+use crate::transaction::Transaction;
+
+/// The tables whose rows take planning to find, and so an [`Environment`] of their own.
+pub trait ComputedTables: Sync {
+    /// Returns a table as a statement of `transaction` sees it.
+    fn in_transaction(
+        &self,
+        table: Arc<Table>,
+        transaction: &Transaction,
+        environment: &Environment,
+    ) -> Result<Snapshot>;
+
+    /// Returns the rows of `system.<name>`, and any notices for the user.
+    fn system(&self, name: &str, environment: &Environment) -> Result<(Frame, Vec<String>)>;
+}
 
 #[derive(Clone)]
 pub struct Environment {
     pub catalog: Catalog,
     pub inputs: Arc<Inputs>,
     pub runner: Arc<Runner>,
+    pub tables: &'static dyn ComputedTables,
     /// The script that the statement is in.
     pub text: Arc<ScriptText>,
     pub caller: Option<Caller>,
@@ -83,6 +99,13 @@ impl Environment {
     /// Returns the plan of a query, ready to run, and the notices for the user.
     pub fn optimized(&self, query: &Query) -> Result<(LogicalPlan, Vec<String>)> {
         self.plan(query).map(|(bound, optimized)| (optimized, bound.notices))
+    }
+
+    /// Returns the transaction that a statement writes in.
+    pub(crate) fn transaction(&self) -> Result<&Arc<Transaction>> {
+        self.catalog.database()?;
+        let ended = || query_error("the transaction has ended").coded(ErrorCode::NoTransaction);
+        self.catalog.transaction().ok_or_else(ended)
     }
 
     /// The database's definitions, as this statement sees them.
@@ -142,7 +165,7 @@ impl Evaluator for Environment {
         }
         let table = self.catalog.database()?.store.table(folder);
         let snapshot = match self.catalog.transaction() {
-            Some(transaction) => transaction.snapshot(table, self)?,
+            Some(transaction) => self.tables.in_transaction(table, transaction, self)?,
             None => self.committed_snapshot(table)?,
         };
         Ok(lock(&self.inputs.snapshots).entry(folder.to_owned()).or_insert(snapshot).clone())
@@ -158,6 +181,6 @@ impl Evaluator for Environment {
     }
 
     fn system_table(&self, name: &str) -> Result<(Frame, Vec<String>)> {
-        crate::tables::system_table(name, self)
+        self.tables.system(name, self)
     }
 }

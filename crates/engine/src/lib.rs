@@ -8,18 +8,24 @@
 //! exec      operators that keep order and spill, around DataFusion's expressions and aggregates
 //! ```
 //!
+//! Each module here uses only those before it: `plan_cache`, `database`, `transaction`, `catalog`,
+//! `cluster`, `environment`, `prepared`, [`tables`], `planner`, `session` and `executor`.
+//!
 //! This crate is internal to thence, and its interface may change in any release.
 
 mod catalog;
 mod cluster;
+mod database;
 mod environment;
+mod executor;
 mod plan_cache;
 mod planner;
 mod prepared;
 mod session;
 pub mod tables;
+mod transaction;
 
-pub use catalog::Catalog;
-pub use cluster::perform;
+pub use catalog::{Catalog, PipelineCheck};
+pub use executor::perform;
 pub use planner::Planner;
 pub use session::Session;

@@ -139,11 +139,7 @@ impl Planner {
         let plan =
             bind::written(statement.query().expect("the caller has asked"), &self.0.binding())?;
         let Some(insert) = statement.insert() else { return Ok(plan) };
-        Loader::new(self.0.table(&insert.table)?, &self.0)?.conform(
-            plan,
-            &insert.columns,
-            insert.by_name,
-        )
+        Loader::new(self.0.table(&insert.table)?, &self.0)?.conform(plan, &insert.columns)
     }
 
     /// The columns that a statement's query would give.

@@ -55,11 +55,16 @@ pub enum Alteration {
 #[derive(Clone)]
 pub struct Insert {
     pub table: Ident,
-    /// The target columns. If none are listed, the query gives all the columns that are not
-    /// derived.
-    pub columns: Vec<Ident>,
-    pub by_name: bool,
+    pub columns: InsertColumns,
     pub overwrites: bool,
     pub period: Option<[Expr; 2]>,
     pub query: Box<Query>,
+}
+
+/// Which of a table's columns the columns of an `INSERT`'s query go to.
+#[derive(Clone)]
+pub enum InsertColumns {
+    /// These, in order. If none are listed, all the columns that are not derived.
+    Listed(Vec<Ident>),
+    ByName,
 }

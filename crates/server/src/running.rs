@@ -130,6 +130,7 @@ impl ClientSession {
     pub fn new(server: Arc<Server>, role: Role) -> Self {
         let mut catalog = server.context.catalog();
         catalog.is_private = role == Role::Read;
+        catalog.pipeline_check = Some(server.clone());
         Self { role, catalog, timeout: server.context.settings.timeout, server }
     }
 

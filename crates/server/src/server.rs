@@ -2,15 +2,16 @@
 
 use std::sync::{Arc, Weak};
 
-use thence_engine::Catalog;
 use thence_engine::tables::{Status, Watch};
+use thence_engine::{Catalog, PipelineCheck};
 use thence_error::Result;
 use thence_parser::Statement;
 
 use crate::access::Authenticator;
 use crate::context::ServerContext;
 use crate::maintenance::MaintenanceState;
-use crate::pipelines::{self, Pipelines};
+use crate::pipelines;
+use crate::pipelines::Pipelines;
 use crate::tickets::Admission;
 
 pub struct Server {
@@ -36,18 +37,18 @@ impl Server {
     }
 }
 
+impl PipelineCheck for Server {
+    fn check(&self, pipeline: &Statement, catalog: Catalog) -> Result<()> {
+        pipelines::check(&self.context, pipeline, catalog)
+    }
+}
+
 /// Answers the engine's questions about the server's pipelines and tasks.
 struct Watcher(Weak<Server>);
 
 impl Watch for Watcher {
     fn pipeline(&self, name: &str) -> Option<Status> {
         self.0.upgrade()?.pipelines.status(name)
-    }
-
-    fn check(&self, pipeline: &Statement, catalog: Catalog) -> Result<()> {
-        self.0
-            .upgrade()
-            .map_or(Ok(()), |server| pipelines::check(&server.context, pipeline, catalog))
     }
 
     fn tasks(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)> {

@@ -6,6 +6,7 @@ use arrow::datatypes::DataType;
 use datafusion_expr::expr::AggregateFunction;
 use datafusion_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, Window, cast, col};
 use thence_error::Result;
+use thence_exchange::NullKeys;
 use thence_functions::{BUILT_IN, MapDataFusionError};
 
 use super::stages::{
@@ -39,7 +40,8 @@ struct Steps {
 impl Steps {
     fn add(
         &mut self,
-        (first, second): (&str, &str),
+        first: &str,
+        second: &str,
         argument: Expr,
         filter: Option<Box<Expr>>,
     ) -> Expr {
@@ -63,25 +65,26 @@ impl Steps {
             else {
                 return None;
             };
-            let ([argument], false, []) = (&params.args[..], params.distinct, &params.order_by[..])
-            else {
+            let [argument] = &params.args[..] else { return None };
+            if params.distinct || !params.order_by.is_empty() {
                 return None;
-            };
+            }
             let argument_type = argument.get_type(plan.input.schema()).ok()?;
-            let mut add =
-                |names, operand: &Expr| steps.add(names, operand.clone(), params.filter.clone());
+            let mut add = |first, second, operand: &Expr| {
+                steps.add(first, second, operand.clone(), params.filter.clone())
+            };
             let result = match func.name() {
-                "count" => add(("count", "sum"), argument),
-                name @ ("min" | "max") => add((name, name), argument),
+                "count" => add("count", "sum", argument),
+                name @ ("min" | "max") => add(name, name, argument),
                 // A partial sum may overflow where the whole does not, so it is widened. A table's
                 // is not, since a star-tree holds only the plain sum.
                 "sum" if argument_type.is_integer() && !has_table(&plan.input) => {
-                    add(("sum", "sum"), &cast(argument.clone(), DataType::Decimal128(20, 0)))
+                    add("sum", "sum", &cast(argument.clone(), DataType::Decimal128(20, 0)))
                 }
-                "sum" if argument_type.is_numeric() => add(("sum", "sum"), argument),
+                "sum" if argument_type.is_numeric() => add("sum", "sum", argument),
                 "avg" if argument_type == DataType::Float64 && !argument.is_volatile() => {
-                    add(("sum", "sum"), argument)
-                        / cast(add(("count", "sum"), argument), DataType::Float64)
+                    add("sum", "sum", argument)
+                        / cast(add("count", "sum", argument), DataType::Float64)
                 }
                 _ => return None,
             };
@@ -116,7 +119,7 @@ impl Stages {
             if !is_plain || keys.is_empty() || keys.iter().any(Expr::is_volatile) {
                 return self.gathered(node, vec![input]);
             }
-            let sent = self.by_key(input, keys.clone(), true)?;
+            let sent = self.by_key(input, keys.clone(), NullKeys::Together)?;
             let aggregates = [plan.aggr_expr.clone(), vec![first_row_number(&sent)]].concat();
             let whole = Aggregate::try_new_with_schema(
                 Arc::new(sent.plan.clone()),
@@ -141,7 +144,7 @@ impl Stages {
         let sent = if keys.is_empty() {
             self.in_one(input, &schema)?
         } else {
-            self.by_key(input, keys.clone(), true)?
+            self.by_key(input, keys.clone(), NullKeys::Together)?
         };
         second.extend(sent.numbered.map(|_| first_row_number(&sent)));
         let whole = grouped(sent.plan.clone(), keys.clone(), second)?;
@@ -177,7 +180,7 @@ impl Stages {
         if keys.is_empty() || input.tasks == 1 {
             return self.gathered(node, vec![input]);
         }
-        let sent = self.by_key(input, keys, true)?;
+        let sent = self.by_key(input, keys, NullKeys::Together)?;
         let width = plan.input.schema().fields().len();
         let window = Window {
             input: Arc::new(sent.plan.clone()),
@@ -185,6 +188,6 @@ impl Stages {
             schema: with_number(&plan.schema, width, "number")?,
         };
         let number = last_column(&sent.plan);
-        Ok(sent.with(number_last(LogicalPlan::Window(window), (width, number), &plan.schema)?))
+        Ok(sent.with(number_last(LogicalPlan::Window(window), width, number, &plan.schema)?))
     }
 }

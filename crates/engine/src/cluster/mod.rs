@@ -9,9 +9,9 @@
 //! is a job of its own, and its answer goes in the query specs of the later ones.
 
 mod groups;
+mod maintenance;
 mod spec;
 mod stages;
-mod task;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -28,18 +28,24 @@ use thence_functions::{MapDataFusionError, external};
 use thence_plan::inputs::Inputs;
 use thence_plan::{bind, logical};
 
-use self::spec::QuerySpec;
-use self::stages::{Distribution, Stages};
 use crate::catalog::Catalog;
 
-pub use self::spec::Pinned;
-pub use self::task::perform;
+pub use self::maintenance::{MaintenanceSpec, submit_maintenance};
+pub use self::spec::{QuerySpec, Unpacked};
+pub use self::stages::{Distribution, Stages};
 
 /// What the client knows of a statement, from which it makes a query spec.
-pub struct Client {
+pub struct ClientStatement {
     pub cluster: Arc<dyn Cluster>,
     pub catalog: Catalog,
     pub inputs: Arc<Inputs>,
+    pub statement: SentStatement,
+}
+
+/// A statement as a cluster is told of it.
+#[derive(Clone)]
+pub struct SentStatement {
+    /// The text, with the values of any parameters written in.
     pub sql: String,
     /// The case-folded names that the statement may use.
     pub names: std::collections::BTreeSet<String>,
@@ -49,14 +55,22 @@ pub struct Client {
 /// One statement's use of a cluster: it submits the jobs, and keeps the answers to the questions.
 pub struct Remote {
     /// The client's side of the statement, which is `None` on an executor.
-    client: Option<Client>,
+    client: Option<ClientStatement>,
     answers: Mutex<Vec<ArrayRef>>,
     /// How many questions have been asked, and on an executor the first that has no answer.
     asked: Mutex<(usize, Option<LogicalPlan>)>,
 }
 
+/// A job that is ready to run.
+struct Submitted {
+    /// A plan that reads the job's result from the cluster.
+    result: LogicalPlan,
+    delivery: Arc<Delivery>,
+    stages: Stages,
+}
+
 /// Replaces a plan's subqueries with their values, so that no task runs them again.
-fn settled(plan: &LogicalPlan, runner: &Runner) -> Result<LogicalPlan> {
+pub fn settled(plan: &LogicalPlan, runner: &Runner) -> Result<LogicalPlan> {
     let compiler = thence_exec::Compiler::new(runner, None);
     let settle = |node: LogicalPlan| match node {
         LogicalPlan::RecursiveQuery(_) => {
@@ -73,7 +87,7 @@ fn settled(plan: &LogicalPlan, runner: &Runner) -> Result<LogicalPlan> {
 }
 
 /// Narrows a plan to the columns at the `wanted` indices. `None` keeps them all.
-fn narrowed(plan: LogicalPlan, wanted: Option<&[usize]>) -> Result<LogicalPlan> {
+pub fn narrowed(plan: LogicalPlan, wanted: Option<&[usize]>) -> Result<LogicalPlan> {
     let Some(wanted) = wanted else { return Ok(plan) };
     let columns = wanted.iter().map(|index| stages::column(plan.schema(), *index)).collect();
     logical::pruned(LogicalPlan::Projection(
@@ -82,8 +96,18 @@ fn narrowed(plan: LogicalPlan, wanted: Option<&[usize]>) -> Result<LogicalPlan> 
 }
 
 impl Remote {
-    pub fn new(client: Client) -> Self {
+    pub fn new(client: ClientStatement) -> Self {
         Self { client: Some(client), answers: Mutex::default(), asked: Mutex::default() }
+    }
+
+    /// Makes an executor's side of a statement, which has the answers that the client has had.
+    pub fn on_executor(answers: Vec<ArrayRef>) -> Self {
+        Self { client: None, answers: answers.into(), asked: Mutex::default() }
+    }
+
+    /// On an executor, takes the plan of the first question that has no answer.
+    pub fn take_unanswered(&self) -> Option<LogicalPlan> {
+        lock(&self.asked).1.take()
     }
 
     /// Returns the cluster that `runner` sends its queries to, if it has one.
@@ -96,23 +120,22 @@ impl Remote {
         (*lock(&self.answers), *lock(&self.asked)) = Default::default();
     }
 
-    /// Makes a job of a plan that has no subqueries. Returns a plan that reads the job's result
-    /// from the cluster, the job's delivery, and its stages.
+    /// Makes a job of a plan that has no subqueries.
     fn submit(
         &self,
         plan: &LogicalPlan,
         runner: &Runner,
         parts: Option<(PathBuf, WriteOptions)>,
         wanted: Option<Vec<usize>>,
-    ) -> Result<(LogicalPlan, Arc<Delivery>, Stages)> {
+    ) -> Result<Submitted> {
         let client = self.client.as_ref().expect("only a client submits");
         let plan = &narrowed(plan.clone(), wanted.as_deref())?;
         // Compiling locally fails if one machine would, and says what one machine would write.
         let local = thence_exec::Compiler::new(&runner.local(), None).compile(plan)?;
         let spread = client.cluster.spread()?;
-        let stages = Stages::of(plan, (spread, 0), parts.is_some())?;
+        let stages = Stages::of(plan, spread, 0, parts.is_some())?;
         let (spec, attachments) =
-            QuerySpec::of(client, &lock(&self.answers), (spread, stages.outline()), parts, wanted)?;
+            QuerySpec::of(client, &lock(&self.answers), spread, stages.outline(), parts, wanted)?;
         let job_spec = JobSpec::new(Work::Query, stages.shapes(), &spec, attachments)?;
         // Executors open the files for themselves, so only the client can tell that all saw one
         // version.
@@ -127,7 +150,7 @@ impl Remote {
             Arrival::InTurn
         };
         let result = Received::result(plan.schema(), &local, arrival, delivery.clone());
-        Ok((stages::leaf(Arc::new(result), plan.schema())?, delivery, stages))
+        Ok(Submitted { result: stages::leaf(Arc::new(result), plan.schema())?, delivery, stages })
     }
 }
 
@@ -141,7 +164,7 @@ impl thence_exec::RemoteRunner for Remote {
         let number = lock(&self.asked).0;
         if self.client.is_some() {
             let answer = thence_exec::first_column(
-                &self.submit(&plan, runner, None, None)?.0,
+                &self.submit(&plan, runner, None, None)?.result,
                 &runner.local(),
             )?;
             lock(&self.answers).push(answer);
@@ -160,10 +183,10 @@ pub fn write(plan: &LogicalPlan, runner: &Runner, output: &WriteOptions) -> Resu
     if parts.is_none()
         && let Some(passthrough) = PassthroughColumns::of(&plan, &runner.local(), output)?
     {
-        let rest = remote.submit(&plan, runner, None, Some(passthrough.wanted()))?.0;
+        let rest = remote.submit(&plan, runner, None, Some(passthrough.wanted()))?.result;
         return passthrough.write([&plan, &rest], &runner.local(), output);
     }
-    let (result, delivery, _) = remote.submit(
+    let Submitted { result, delivery, .. } = remote.submit(
         &plan,
         runner,
         parts.as_ref().map(|parts| (parts.staging().name().to_owned(), output.clone())),
@@ -184,8 +207,8 @@ pub fn fetched(plan: LogicalPlan, runner: &Runner) -> Result<LogicalPlan> {
     let Some(remote) = Remote::of(runner).filter(|remote| remote.client.is_some()) else {
         return Ok(plan);
     };
-    let (LogicalPlan::TableScan(result), ..) =
-        remote.submit(&settled(&logical::optimize(plan)?, runner)?, runner, None, None)?
+    let LogicalPlan::TableScan(result) =
+        remote.submit(&settled(&logical::optimize(plan)?, runner)?, runner, None, None)?.result
     else {
         unreachable!("a leaf is a scan")
     };
@@ -197,7 +220,8 @@ pub fn explain(plan: &LogicalPlan, runner: &Runner, analyze: bool) -> Result<Out
     let Some(remote) = Remote::of(runner) else {
         return thence_exec::explain(plan, runner, analyze);
     };
-    let (result, delivery, stages) = remote.submit(&settled(plan, runner)?, runner, None, None)?;
+    let Submitted { result, delivery, stages } =
+        remote.submit(&settled(plan, runner)?, runner, None, None)?;
     let mut text = String::new();
     let outcome = thence_exec::explain(&result, &runner.local(), analyze)?;
     for (number, stage) in stages.all.iter().enumerate().rev() {

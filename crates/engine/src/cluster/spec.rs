@@ -19,9 +19,9 @@ use thence_runtime::{Resources, record};
 use thence_store::envelope::{decode_all, encode};
 use thence_store::pack;
 
-use super::Client;
+use super::ClientStatement;
 use crate::catalog::Catalog;
-use crate::tables::Database;
+use crate::database::Database;
 
 /// The limit on all of a query's in-memory frames together, since the query spec goes with every
 /// task.
@@ -29,7 +29,7 @@ const MAX_FRAME_BYTES: usize = 32 << 20;
 
 /// A database as the client saw it. Each number is the index of an attachment to the spec.
 #[derive(Serialize, Deserialize)]
-pub struct Pinned {
+pub struct PinnedDatabase {
     place: String,
     entries: usize,
     /// The attachment that holds each table's manifest, keyed by the table's folder.
@@ -46,7 +46,7 @@ pub struct QuerySpec {
     /// The sources that the statement may use, each with the attachment that holds its frame, if
     /// any.
     sources: Vec<(Source, Option<usize>)>,
-    database: Option<Pinned>,
+    database: Option<PinnedDatabase>,
     skips_indexes: bool,
     pub now: i64,
     pub is_whole: bool,
@@ -62,6 +62,14 @@ pub struct QuerySpec {
     pub wanted: Option<Vec<usize>>,
 }
 
+/// What an executor rebuilds from a query spec.
+pub struct Unpacked {
+    pub catalog: Catalog,
+    pub statement: Statement,
+    /// The answers to the client's questions so far.
+    pub answers: Vec<ArrayRef>,
+}
+
 /// Adds an attachment and returns its index. The JSON is at index 0.
 fn attach(attachments: &mut Vec<Vec<u8>>, bytes: Vec<u8>) -> usize {
     attachments.push(bytes);
@@ -73,7 +81,7 @@ fn encoded<'b>(batches: impl IntoIterator<Item = &'b RecordBatch>) -> Result<Vec
     batches.into_iter().try_for_each(|batch| encode(batch, &mut bytes)).map(|()| bytes)
 }
 
-impl Pinned {
+impl PinnedDatabase {
     pub fn of<'s>(
         database: &Database,
         stored: &Stored,
@@ -111,13 +119,15 @@ impl Pinned {
 
 impl QuerySpec {
     pub fn of(
-        client: &Client,
+        client: &ClientStatement,
         answers: &[ArrayRef],
-        (spread, outline): (Spread, String),
+        spread: Spread,
+        outline: String,
         parts: Option<(PathBuf, WriteOptions)>,
         wanted: Option<Vec<usize>>,
     ) -> Result<(Self, Vec<Vec<u8>>)> {
-        let Client { catalog, inputs, names, .. } = client;
+        let ClientStatement { catalog, inputs, statement, .. } = client;
+        let names = &statement.names;
         let mut attachments = Vec::new();
         let mut sources = Vec::new();
         if let Some(name) = catalog.definitions.foreign.keys().find(|name| names.contains(*name)) {
@@ -175,7 +185,7 @@ impl QuerySpec {
             ));
         }
         let pin = |(database, stored): (&Arc<Database>, &Arc<Stored>)| {
-            Pinned::of(database, stored, lock(&inputs.snapshots).values(), &mut attachments)
+            PinnedDatabase::of(database, stored, lock(&inputs.snapshots).values(), &mut attachments)
         };
         let database = catalog
             .database
@@ -187,7 +197,7 @@ impl QuerySpec {
             Ok(attach(&mut attachments, encoded([&record(vec![array.clone()], array.len())?])?))
         };
         let spec = Self {
-            sql: client.sql.clone(),
+            sql: statement.sql.clone(),
             recipes: catalog
                 .definitions
                 .recipes
@@ -198,7 +208,7 @@ impl QuerySpec {
             sources,
             database,
             skips_indexes: catalog.definitions.skips_indexes,
-            now: client.now.timestamp_nanos_opt().unwrap_or_default(),
+            now: statement.now.timestamp_nanos_opt().unwrap_or_default(),
             is_whole: inputs.extent() == Extent::Whole,
             answers: answers.iter().map(answer).collect::<Result<_>>()?,
             spread,
@@ -212,12 +222,8 @@ impl QuerySpec {
         Ok((spec, attachments))
     }
 
-    /// Rebuilds the client's catalog, its statement, and the answers to its questions.
-    pub fn unpack(
-        &self,
-        bytes: &[Vec<u8>],
-        resources: &Resources,
-    ) -> Result<(Catalog, Statement, Vec<ArrayRef>)> {
+    /// Rebuilds the client's side of the statement.
+    pub fn unpack(&self, bytes: &[Vec<u8>], resources: &Resources) -> Result<Unpacked> {
         let parse = |sql: &str| {
             let text = ScriptText {
                 name: "query".to_owned(),
@@ -253,6 +259,10 @@ impl QuerySpec {
         }
         let answers =
             self.answers.iter().map(|index| Ok(decode_all(&bytes[*index])?[0].column(0).clone()));
-        Ok((catalog, parse(&self.sql)?, answers.collect::<Result<_>>()?))
+        Ok(Unpacked {
+            catalog,
+            statement: parse(&self.sql)?,
+            answers: answers.collect::<Result<_>>()?,
+        })
     }
 }

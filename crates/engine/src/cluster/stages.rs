@@ -21,7 +21,7 @@ use datafusion_expr::{
     Projection, SkipType, TableScan, TableSource, Union, when,
 };
 use thence_error::Result;
-use thence_exchange::{Arrival, Spread};
+use thence_exchange::{Arrival, NullKeys, Spread};
 use thence_exec::Received;
 use thence_files::input::Share;
 use thence_functions::MapDataFusionError;
@@ -41,7 +41,7 @@ pub enum Distribution {
     Everywhere,
     /// Partitioned by `keys`, so that equal keys meet. With `numbers`, each row takes its number
     /// along.
-    ByKey { keys: Vec<Expr>, numbers: bool, nulls_meet: bool },
+    ByKey { keys: Vec<Expr>, numbers: bool, null_keys: NullKeys },
     /// Partitioned by row number, so that they are in turn again. Holds how many tasks numbered
     /// them.
     Back(usize),
@@ -64,7 +64,7 @@ impl fmt::Display for Distribution {
     }
 }
 
-pub struct Stage {
+pub struct PlannedStage {
     pub plan: LogicalPlan,
     pub tasks: usize,
     /// Earlier stages, and the leaves that read them.
@@ -83,7 +83,7 @@ pub(super) struct PartialStage {
 
 /// The stages of a plan, each after those that it reads.
 pub struct Stages {
-    pub all: Vec<Stage>,
+    pub all: Vec<PlannedStage>,
     pub(super) spread: Spread,
     /// The index of the task whose shares the scans read.
     index: usize,
@@ -200,7 +200,8 @@ impl Stages {
     /// in turn.
     pub fn of(
         plan: &LogicalPlan,
-        (spread, index): (Spread, usize),
+        spread: Spread,
+        index: usize,
         writes_parts: bool,
     ) -> Result<Self> {
         let mut stages = Self { all: Vec::new(), spread, index };
@@ -210,7 +211,7 @@ impl Stages {
         }
         let distribution =
             if last.numbered.is_some() { Distribution::Numbered } else { Distribution::InTurn };
-        stages.all.push(Stage {
+        stages.all.push(PlannedStage {
             plan: last.plan,
             tasks: last.tasks,
             inputs: last.inputs,
@@ -219,7 +220,7 @@ impl Stages {
         Ok(stages)
     }
 
-    pub fn last(&self) -> &Stage {
+    pub fn last(&self) -> &PlannedStage {
         &self.all[self.all.len() - 1]
     }
 
@@ -235,7 +236,7 @@ impl Stages {
 
     /// A digest of what passes between the stages, on which all processes must agree.
     pub fn outline(&self) -> String {
-        let stage = |stage: &Stage| {
+        let stage = |stage: &PlannedStage| {
             format!(
                 "{} {} {:?}",
                 stage.tasks,
@@ -262,12 +263,13 @@ impl Stages {
     pub(super) fn send(
         &mut self,
         partial: PartialStage,
-        (distribution, arrival): (Distribution, Arrival),
+        distribution: Distribution,
+        arrival: Arrival,
         tasks: usize,
         schema: &DFSchemaRef,
     ) -> Result<PartialStage> {
         let received = Arc::new(Received::of_stage(self.all.len(), schema, arrival));
-        self.all.push(Stage {
+        self.all.push(PlannedStage {
             plan: partial.plan,
             tasks: partial.tasks,
             inputs: partial.inputs,
@@ -290,7 +292,8 @@ impl Stages {
         let Some(senders) = partial.numbered else { return Ok(partial) };
         self.send(
             partial,
-            (Distribution::Back(senders), Arrival::Merged),
+            Distribution::Back(senders),
+            Arrival::Merged,
             self.spread.tasks.min(senders),
             schema,
         )
@@ -303,9 +306,9 @@ impl Stages {
         schema: &DFSchemaRef,
     ) -> Result<PartialStage> {
         match partial.numbered {
-            Some(_) => self.send(partial, (Distribution::Numbered, Arrival::Merged), 1, schema),
+            Some(_) => self.send(partial, Distribution::Numbered, Arrival::Merged, 1, schema),
             None if partial.tasks > 1 => {
-                self.send(partial, (Distribution::InTurn, Arrival::InTurn), 1, schema)
+                self.send(partial, Distribution::InTurn, Arrival::InTurn, 1, schema)
             }
             None => Ok(partial),
         }
@@ -321,13 +324,14 @@ impl Stages {
         &mut self,
         partial: PartialStage,
         keys: Vec<Expr>,
-        nulls_meet: bool,
+        null_keys: NullKeys,
     ) -> Result<PartialStage> {
         let senders = partial.tasks;
         let schema = numbered(partial.plan.schema())?;
         let sent = self.send(
             partial,
-            (Distribution::ByKey { keys, numbers: true, nulls_meet }, Arrival::Numbered(0)),
+            Distribution::ByKey { keys, numbers: true, null_keys },
+            Arrival::Numbered(0),
             self.spread.tasks,
             &schema,
         )?;
@@ -406,7 +410,7 @@ impl Stages {
                 };
                 // For `NOT IN`, a null anywhere on the right counts for every left row.
                 let keys: Vec<_> = join.on.iter().filter(|_| !join.null_aware).map(pair).collect();
-                self.join(plan, &keys, matches!(join.join_type, JoinType::Right | JoinType::Full))
+                self.join(plan, &keys)
             }
             _ => match logical::extension::<AsOf>(plan) {
                 // A few rows look into a table by its indexes.
@@ -416,7 +420,7 @@ impl Stages {
                 {
                     Ok(whole())
                 }
-                Some(asof) => self.join(plan, &asof.keys, false),
+                Some(asof) => self.join(plan, &asof.keys),
                 None => {
                     let partials = plan
                         .inputs()
@@ -462,7 +466,8 @@ impl Stages {
         for (index, partial) in partials.into_iter().enumerate() {
             let sent = self.send(
                 partial,
-                (Distribution::Among(Share { index, count }), Arrival::InTurn),
+                Distribution::Among(Share { index, count }),
+                Arrival::InTurn,
                 tasks,
                 union.inputs[index].schema(),
             )?;
@@ -477,14 +482,10 @@ impl Stages {
         })
     }
 
-    /// Distributes a join. With `keeps_right`, right rows that match nothing come out too, after
-    /// all others.
-    fn join(
-        &mut self,
-        plan: &LogicalPlan,
-        keys: &[KeyPair],
-        keeps_right: bool,
-    ) -> Result<PartialStage> {
+    /// Distributes an ordinary or as-of join. Any right rows that are kept though they match nothing
+    /// come after all others.
+    fn join(&mut self, plan: &LogicalPlan, keys: &[KeyPair]) -> Result<PartialStage> {
+        let keeps_right = matches!(plan, LogicalPlan::Join(join) if matches!(join.join_type, JoinType::Right | JoinType::Full));
         let [left_plan, right_plan] = plan.inputs()[..] else {
             unreachable!("a join has two sides")
         };
@@ -499,7 +500,8 @@ impl Stages {
         if !is_keyed && !keeps_right && left.tasks > 1 {
             let right = self.send(
                 right,
-                (Distribution::Everywhere, Arrival::InTurn),
+                Distribution::Everywhere,
+                Arrival::InTurn,
                 left.tasks,
                 right_plan.schema(),
             )?;
@@ -512,23 +514,25 @@ impl Stages {
             return self.gathered(plan, vec![left, right]);
         }
         let [left_keys, right_keys] = logical::key_exprs([left_plan, right_plan], keys)?;
-        let nulls_meet = keys.iter().any(|key| key.nulls_match);
+        let matches_nulls = keys.iter().any(|key| key.nulls_match);
+        let null_keys = if matches_nulls { NullKeys::Together } else { NullKeys::Anywhere };
         let senders = [left.tasks, right.tasks];
         let [width, right_width] = [left_plan, right_plan].map(|side| side.schema().fields().len());
-        let left = self.by_key(left, left_keys, nulls_meet)?;
+        let left = self.by_key(left, left_keys, null_keys)?;
         let distribution =
-            Distribution::ByKey { keys: right_keys, numbers: keeps_right, nulls_meet };
+            Distribution::ByKey { keys: right_keys, numbers: keeps_right, null_keys };
         let mut schema = with_number(plan.schema(), width, "number")?;
         let right = if keeps_right {
             schema = with_number(&schema, schema.fields().len(), "right")?;
             self.send(
                 right,
-                (distribution, Arrival::Numbered(senders[0])),
+                distribution,
+                Arrival::Numbered(senders[0]),
                 left.tasks,
                 &with_number(right_plan.schema(), right_width, "right")?,
             )?
         } else {
-            self.send(right, (distribution, Arrival::InTurn), left.tasks, right_plan.schema())?
+            self.send(right, distribution, Arrival::InTurn, left.tasks, right_plan.schema())?
         };
         let joined = match (plan, logical::extension::<AsOf>(plan)) {
             (LogicalPlan::Join(join), _) => LogicalPlan::Join(datafusion_expr::Join {
@@ -556,7 +560,7 @@ impl Stages {
         let inputs = [left.inputs, right.inputs].concat();
         let numbered = Some(senders[0] + if keeps_right { senders[1] } else { 0 });
         Ok(PartialStage {
-            plan: number_last(joined, (width, number), plan.schema())?,
+            plan: number_last(joined, width, number, plan.schema())?,
             inputs,
             numbered,
             tasks: left.tasks,
@@ -568,7 +572,8 @@ impl Stages {
 /// row number.
 pub(super) fn number_last(
     plan: LogicalPlan,
-    (position, number): (usize, Expr),
+    position: usize,
+    number: Expr,
     schema: &DFSchema,
 ) -> Result<LogicalPlan> {
     debug_assert_eq!(number.get_type(plan.schema()).ok(), Some(DataType::UInt64));

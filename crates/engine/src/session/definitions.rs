@@ -9,11 +9,11 @@ use thence_plan::bind;
 use thence_plan::definitions::View;
 use thence_store::{Entry, Object};
 
-use super::{Effect, Session, is_free};
-use crate::catalog::Catalog;
+use super::{Effect, Session};
+use crate::catalog::{Catalog, is_free};
 use crate::planner::Planner;
 use crate::tables;
-use crate::tables::IfChanged;
+use crate::transaction::IfChanged;
 
 /// The options of a pipeline, which mirror flags of `thence stream`.
 const PIPELINE_OPTIONS: [&str; 5] = ["late", "bad_rows", "idle_timeout", "follow", "checkpoint"];
@@ -56,7 +56,9 @@ impl Session {
     fn create<T>(
         &mut self,
         statement: &Statement,
-        (object, name, if_taken): (Object, &Ident, IfTaken),
+        object: Object,
+        name: &Ident,
+        if_taken: IfTaken,
         check: impl FnOnce(&mut Self, &Planner) -> Result<T>,
         keep: impl FnOnce(&mut Catalog, T) -> Result<()>,
     ) -> Result<()> {
@@ -94,7 +96,7 @@ impl Session {
             stops_at_late_rows: object == Object::Pipeline,
         };
         let allows = |before: Option<&Entry>| is_free(name, if_taken, before.is_some());
-        tables::put((object, &name.value), Some(entry), IfChanged::Conflict, &planner.0, allows)
+        tables::put(object, &name.value, Some(entry), IfChanged::Conflict, &planner.0, allows)
             .point(name.span)?;
         // What the session had by that name would hide it.
         let alike = if object == Object::Function {
@@ -131,7 +133,8 @@ impl Session {
                 allows(None).map(drop)
             }
             _ => tables::put(
-                (object, &name.value),
+                object,
+                &name.value,
                 None,
                 IfChanged::Conflict,
                 &self.planner(Extent::Sample)?.0,
@@ -152,7 +155,7 @@ impl Session {
                 let check = |session: &mut Self, _: &Planner| {
                     session.attempt(statement, Extent::Sample, None, |_, _| Ok(Outcome::default()))
                 };
-                self.create(statement, (Object::View, name, *if_taken), check, |catalog, _| {
+                self.create(statement, Object::View, name, *if_taken, check, |catalog, _| {
                     catalog.definitions.add_view(&name.value, view);
                     Ok(())
                 })
@@ -163,21 +166,16 @@ impl Session {
                         bind::declare(name, columns, from, options, &planner.0.binding())
                     })
                 };
-                self.create(
-                    statement,
-                    (Object::Source, name, *if_taken),
-                    check,
-                    |catalog, source| {
-                        catalog.definitions.add_source(source);
-                        Ok(())
-                    },
-                )
+                self.create(statement, Object::Source, name, *if_taken, check, |catalog, source| {
+                    catalog.definitions.add_source(source);
+                    Ok(())
+                })
             }
             Command::CreateFunction { name, if_taken, function } => {
                 let check = |_: &mut Self, planner: &Planner| {
                     bind::define(name, function, planner.0.binding())
                 };
-                self.create(statement, (Object::Function, name, *if_taken), check, |catalog, ()| {
+                self.create(statement, Object::Function, name, *if_taken, check, |catalog, ()| {
                     bind::add_function(name, function, &mut catalog.definitions)
                 })
             }
@@ -196,12 +194,13 @@ impl Session {
                 }
                 // A pipeline runs without any session's own sources, so it is checked without them.
                 let check = |session: &mut Self, _: &Planner| {
-                    session.catalog.database()?.watch.get().map_or_else(
+                    session.catalog.database()?;
+                    session.catalog.pipeline_check.as_ref().map_or_else(
                         || session.alone().planner(Extent::Sample)?.loader(statement).map(drop),
-                        |watch| watch.check(statement, session.catalog.shared()),
+                        |server| server.check(statement, session.catalog.shared()),
                     )
                 };
-                self.create(statement, (Object::Pipeline, name, *if_taken), check, |_, ()| Ok(()))
+                self.create(statement, Object::Pipeline, name, *if_taken, check, |_, ()| Ok(()))
             }
             Command::Pause { pipeline, is_paused } => {
                 let absent = || {
@@ -254,11 +253,10 @@ impl Session {
 
     /// A pipeline's options, as text.
     pub fn options_of(&self, statement: &Statement) -> Result<Vec<(String, String)>> {
-        let (Command::CreatePipeline { options, .. }, planner) =
-            (&statement.command, self.planner(Extent::Sample)?)
-        else {
+        let Command::CreatePipeline { options, .. } = &statement.command else {
             return Ok(Vec::new());
         };
+        let planner = self.planner(Extent::Sample)?;
         options
             .iter()
             .map(|(name, value)| {

@@ -1,22 +1,23 @@
 //! A session, which runs statements one after another against its catalog.
 
+mod copy;
 mod definitions;
 mod transactions;
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use chrono::{DateTime, Utc};
+use chrono::DateTime;
 use datafusion_expr::LogicalPlan;
 use sqlparser::ast::Ident;
-use thence_error::{ErrorCode, Message, Result, query_error};
+use thence_error::{Message, Result};
 use thence_exec::{Outcome, Rejects, Runner};
 use thence_files::input::Extent;
-use thence_files::output::{Compression, OutputFormat, Target, WriteOptions};
+use thence_files::output::WriteOptions;
 use thence_functions::Caller;
-use thence_parser::{Command, IfTaken, Point, Statement, in_sql_words};
+use thence_parser::tables::InsertColumns;
+use thence_parser::{Command, Statement, in_sql_words};
 use thence_plan::bind::Bound;
 use thence_plan::file_table::{Opener, Request};
 use thence_plan::inputs::{Inputs, Stdin};
@@ -24,9 +25,10 @@ use thence_plan::{bind, logical};
 use thence_runtime::cancellation::Watch;
 use thence_runtime::{Pool, Progress, Resources};
 
+use self::copy::copy_options;
 use self::transactions::Effect;
 use crate::catalog::Catalog;
-use crate::cluster::{Client, Remote};
+use crate::cluster::{ClientStatement, Remote, SentStatement};
 use crate::environment::Environment;
 use crate::planner::Planner;
 use crate::tables::{Loader, Maintenance, Retry};
@@ -47,8 +49,11 @@ pub struct Session {
     live: Option<(Arc<dyn Opener>, bool)>,
     /// The script of the running statement.
     text: Arc<thence_parser::ScriptText>,
-    /// If the running statement is sent to a cluster: its text, the names in it, and its time.
-    sent: Option<(String, BTreeSet<String>, DateTime<Utc>)>,
+    /// The running statement, if it is sent to a cluster.
+    sent: Option<SentStatement>,
+    /// While a statement writes rows in a transaction of its own, the catalog with the database's
+    /// definitions. The statement and its commit then read them, and take their lease, only once.
+    resolved: Option<Catalog>,
 }
 
 impl Session {
@@ -61,8 +66,19 @@ impl Session {
 
     /// Starts a session on an existing pool and catalog.
     pub fn on(pool: Arc<Pool>, progress: Arc<Progress>, catalog: Catalog) -> Self {
-        let (caller, streams, rejects, stdin, live, text) = Default::default();
-        Self { pool, progress, catalog, caller, streams, rejects, stdin, live, text, sent: None }
+        Self {
+            pool,
+            progress,
+            catalog,
+            caller: None,
+            streams: false,
+            rejects: None,
+            stdin: Stdin::default(),
+            live: None,
+            text: Arc::default(),
+            sent: None,
+            resolved: None,
+        }
     }
 
     /// Makes the session plan its statements as streams from now on.
@@ -130,8 +146,8 @@ impl Session {
         }
         let now =
             DateTime::from_timestamp_millis(thence_storage::system_clock()()).unwrap_or_default();
-        self.sent =
-            Some((statement.sql(), self.catalog.resolved()?.definitions.names_in(statement), now));
+        let names = self.catalog.resolved()?.definitions.names_in(statement);
+        self.sent = Some(SentStatement { sql: statement.sql(), names, now });
         let outcome = logical::at_time(now, || self.dispatch(statement, output));
         self.sent = None;
         outcome
@@ -236,7 +252,8 @@ impl Session {
                 rows.options.absences = keys.filter(has_default).collect();
             }
             loader.insert(
-                loader.conform(bind::file(rows, &environment.binding())?, &[], true)?,
+                loader
+                    .conform(bind::file(rows, &environment.binding())?, &InsertColumns::ByName)?,
                 request,
             )
         };
@@ -270,7 +287,7 @@ impl Session {
                 || self.live.as_ref().is_some_and(|(_, rejects_bad_rows)| *rejects_bad_rows),
             !self.streams,
         );
-        let mut catalog = self.catalog.resolved()?;
+        let mut catalog = self.resolved.clone().map_or_else(|| self.catalog.resolved(), Ok)?;
         let inputs = Arc::new(Inputs::new(
             extent,
             self.stdin.clone(),
@@ -278,20 +295,19 @@ impl Session {
         ));
         // A stream may run for ever, so it keeps only the tables that it reads.
         catalog.lease.take_if(|_| self.live.is_some());
-        if let Some((cluster, (sql, names, now))) = catalog.cluster.clone().zip(self.sent.clone()) {
-            runner.remote = Some(Arc::new(Remote::new(Client {
+        if let Some((cluster, statement)) = catalog.cluster.clone().zip(self.sent.clone()) {
+            runner.remote = Some(Arc::new(Remote::new(ClientStatement {
                 cluster,
                 catalog: catalog.clone(),
                 inputs: inputs.clone(),
-                sql,
-                names,
-                now,
+                statement,
             })));
         }
         Ok(Planner(Environment {
             catalog,
             inputs,
             runner: Arc::new(runner),
+            tables: &tables::Computed,
             text: self.text.clone(),
             caller: self.caller.clone(),
             cut: None,
@@ -341,49 +357,4 @@ impl Session {
         }
         Ok(outcome)
     }
-}
-
-/// Whether to go on and create `name`.
-pub(crate) fn is_free(name: &Ident, if_taken: IfTaken, is_taken: bool) -> Result<bool> {
-    if is_taken && if_taken == IfTaken::Fail {
-        return Err(query_error(format!("{name} exists already"))
-            .coded(ErrorCode::DuplicateObject)
-            .help("write CREATE OR REPLACE")
-            .point(name.span));
-    }
-    Ok(!is_taken || if_taken == IfTaken::Replace)
-}
-
-fn copy_options(path: &str, options: &[(Ident, String)]) -> Result<WriteOptions> {
-    let mut format = None;
-    let mut compression = None;
-    for (name, value) in options {
-        match (name.value.to_lowercase().as_str(), value.to_lowercase().as_str()) {
-            ("format", "csv") => format = format.or(Some(OutputFormat::Csv)),
-            ("format", "tsv") | ("delimiter" | "sep", "\t" | "\\t") => {
-                format = Some(OutputFormat::Tsv)
-            }
-            ("format", "parquet") => format = Some(OutputFormat::Parquet),
-            ("format", "json" | "jsonl") => format = Some(OutputFormat::Jsonl),
-            ("format", "arrow") => format = Some(OutputFormat::Arrow),
-            ("compression", "snappy") => compression = Some(Compression::Snappy),
-            ("compression", "zstd") => compression = Some(Compression::Zstd),
-            ("compression", "none" | "uncompressed") => compression = Some(Compression::None),
-            ("header", "true") | ("delimiter" | "sep", ",") => {}
-            _ => {
-                let help = "COPY takes FORMAT csv|tsv|parquet|jsonl|arrow and COMPRESSION snappy|zstd|none";
-                return Err(query_error(format!("cannot write with {name} {value}"))
-                    .help(help)
-                    .point(name.span));
-            }
-        }
-    }
-    let target = if path == "-" { Target::Stdout } else { Target::File(path.into()) };
-    let options = WriteOptions::new(target, format, compression)?;
-    if compression.is_some_and(|given| given != options.compression.unwrap_or(Compression::None)) {
-        return Err(
-            query_error("text is compressed as its name says").help("end the name in .gz or .zst")
-        );
-    }
-    Ok(options)
 }

@@ -1,7 +1,5 @@
 //! Which transaction a statement runs in. One that writes outside `BEGIN … COMMIT` has its own.
 
-use std::sync::Arc;
-
 use thence_error::{ErrorCode, ErrorKind, Message, Result, query_error};
 use thence_exec::Outcome;
 use thence_files::input::Extent;
@@ -9,7 +7,8 @@ use thence_parser::{Access, Command, Control, Statement};
 
 use super::Session;
 use crate::catalog::Catalog;
-use crate::tables::{Phase, Transaction, no_savepoint};
+use crate::tables;
+use crate::transaction::{Phase, Transaction, no_savepoint};
 
 /// A definition that loses a race is made again from the latest ones, but not for ever.
 const MAX_TRIES: usize = 50;
@@ -40,15 +39,6 @@ impl Effect {
 }
 
 impl Catalog {
-    /// The transaction that has begun and has not ended.
-    pub fn transaction(&self) -> Option<&Arc<Transaction>> {
-        self.transaction.as_ref().filter(|transaction| transaction.phase() != Phase::Ended)
-    }
-
-    pub fn in_transaction(&self) -> bool {
-        self.transaction().is_some()
-    }
-
     /// Runs a transaction control statement, such as `BEGIN`, and returns any notice. A transaction
     /// that [has work](Transaction::has_work) is committed by [`Session::control`].
     pub fn control(&mut self, control: &Control) -> Result<Option<String>> {
@@ -115,7 +105,7 @@ impl Session {
     fn commit(&self, transaction: &Transaction) -> Result<Vec<String>> {
         let is_defining = transaction.is_defining();
         let planner = self.planner(Extent::Sample).inspect_err(|_| transaction.roll_back())?;
-        let notices = transaction.commit(&planner.0)?;
+        let notices = tables::commit(transaction, &planner.0)?;
         drop(planner);
         if is_defining {
             self.sweep();
@@ -158,7 +148,7 @@ impl Session {
         }
         let mut tries = 1;
         loop {
-            match self.commit_alone(&work) {
+            match self.commit_alone(effect, &work) {
                 Err(error)
                     if error.kind == ErrorKind::Conflict
                         && effect == Effect::Defines
@@ -171,17 +161,32 @@ impl Session {
         }
     }
 
-    fn commit_alone(&mut self, work: impl Fn(&mut Self) -> Result<Outcome>) -> Result<Outcome> {
+    /// Runs `work` in a transaction of its own, and commits it.
+    fn commit_alone(
+        &mut self,
+        effect: Effect,
+        work: impl Fn(&mut Self) -> Result<Outcome>,
+    ) -> Result<Outcome> {
         let transaction = Transaction::implicit(self.catalog.database.clone());
         self.catalog.transaction = Some(transaction.clone());
-        let outcome = transaction.write(|| work(self)).and_then(|mut outcome| {
+        let mut run = || {
+            if effect == Effect::WritesRows {
+                self.resolved = Some(self.catalog.resolved()?);
+            }
+            let mut outcome = transaction.write(|| work(self))?;
+            // Any other commit binds a table's latest definition, which may use a newer function.
+            if !transaction.only_appends() {
+                self.resolved = None;
+            }
             if transaction.has_work() {
                 outcome.add_notices(self.commit(&transaction)?);
-            } else {
+            } else if effect == Effect::Defines {
                 self.sweep();
             }
             Ok(outcome)
-        });
+        };
+        let outcome = run();
+        self.resolved = None;
         transaction.roll_back();
         self.catalog.transaction = None;
         outcome

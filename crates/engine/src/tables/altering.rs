@@ -179,7 +179,8 @@ pub fn alter(
 pub fn index(
     definition: &Definition,
     name: Option<&Ident>,
-    (method, columns): (&Ident, &[Ident]),
+    method: &Ident,
+    columns: &[Ident],
     options: BTreeMap<String, String>,
 ) -> Result<Index> {
     let unknown = || {

@@ -1,6 +1,5 @@
 //! `INSERT OVERWRITE`, which replaces the rows of a period or of the whole table.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion_expr::{LogicalPlan, lit};
@@ -8,78 +7,11 @@ use thence_error::Result;
 use thence_exec::Outcome;
 use thence_functions::MapDataFusionError;
 use thence_plan::snapshot::Snapshot;
-use thence_store::{Change, Claim, Drafts, Layout, Manifest, Segment, Table, Tier, Timeline};
+use thence_store::{Change, Drafts, Segment, Timeline};
 
 use super::maintenance::rows_in;
 use super::{Loader, Maintenance};
-
-/// The rows that are overwritten.
-#[derive(Clone)]
-pub(super) enum Cleared {
-    All,
-    /// The rows in these ranges of ticks. `clock` has the time column's key, and the nanoseconds in
-    /// its tick.
-    Periods {
-        periods: Vec<Range<i128>>,
-        clock: Option<(String, i128)>,
-    },
-}
-
-fn clock_of(layout: &Layout) -> Option<(String, i128)> {
-    layout.settings.time.map(|time| (layout.fields[time.column].key.clone(), time.tick))
-}
-
-fn other_time(manifest: &Manifest) -> thence_error::Error {
-    Table::conflict(manifest, "has given it another time since a period was overwritten")
-}
-
-impl Cleared {
-    pub fn of(period: Option<Range<i128>>, layout: &Layout) -> Self {
-        period.map_or(Self::All, |period| Self::Periods {
-            periods: vec![period],
-            clock: clock_of(layout),
-        })
-    }
-
-    /// Returns the union with what an `earlier` statement has overwritten in the same table.
-    pub fn and(self, earlier: Option<Self>, manifest: &Manifest) -> Result<Self> {
-        match (earlier, self) {
-            (None, cleared) => Ok(cleared),
-            (Some(Self::All), _) | (_, Self::All) => Ok(Self::All),
-            (
-                Some(Self::Periods { periods: first, clock: then }),
-                Self::Periods { periods, clock },
-            ) => {
-                if then != clock {
-                    return Err(other_time(manifest));
-                }
-                let mut merged = [first, periods].concat();
-                merged.sort_by_key(|period| period.start);
-                merged.dedup_by(|next, last| {
-                    let touches = next.start <= last.end;
-                    last.end = if touches { last.end.max(next.end) } else { last.end };
-                    touches
-                });
-                Ok(Self::Periods { periods: merged, clock })
-            }
-        }
-    }
-
-    /// Returns the range from the start of the first period to the end of the last, or `None` if
-    /// all rows are cleared.
-    pub fn extent(&self) -> Option<Range<i128>> {
-        let Self::Periods { periods, .. } = self else { return None };
-        Some(periods.first()?.start..periods.last()?.end)
-    }
-
-    pub fn claim<'l>(&self, layout: &'l Layout) -> Claim<'l> {
-        let periods = match self {
-            Self::All => None,
-            Self::Periods { periods, .. } => Some(periods.clone()),
-        };
-        Claim { layout, periods, tier: Tier::Consuming }
-    }
-}
+use crate::transaction::{Cleared, clock_of, other_time};
 
 impl Maintenance {
     /// Rewrites some segments without the cleared rows, and returns what is left.
@@ -91,9 +23,8 @@ impl Maintenance {
         cleared: &Cleared,
     ) -> Result<Vec<Segment>> {
         let layout = snapshot.layout();
-        let (Cleared::Periods { periods, .. }, Some(time)) = (cleared, layout.settings.time) else {
-            return Ok(Vec::new());
-        };
+        let Cleared::Periods { periods, .. } = cleared else { return Ok(Vec::new()) };
+        let Some(time) = layout.settings.time else { return Ok(Vec::new()) };
         let is_within = |segment: &Arc<Segment>| {
             let has = |period| layout.verdict(segment, time.column, &Timeline::set(period));
             periods.iter().any(|period| has(period) == Some(true))

@@ -21,7 +21,7 @@ use thence_plan::snapshot::Snapshot;
 use thence_store::{Change, Claim, Definition, Drafts, Manifest, Segment, Tier};
 
 use super::insert::Loaded;
-use super::moving::runs;
+use super::labels::labelled_runs;
 use super::{Maintenance, altering};
 
 /// The names of a digest's columns. No column of a user's can have these names.
@@ -236,7 +236,7 @@ impl Maintenance {
         let fields = digests.layout().fields[..2].to_vec();
         let writer = self.writer(drafts, fields, like, u32::MAX.into());
         Ok(Unseen {
-            digests: self.store(all().map_df_err()?, writer, |batch| runs(batch, None))?,
+            digests: self.store(all().map_df_err()?, writer, |batch| labelled_runs(batch, None))?,
             rows: unseen.project(columns()).map_df_err()?,
             old_digests,
         })

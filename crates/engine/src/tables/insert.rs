@@ -13,14 +13,14 @@ use thence_exec::Outcome;
 use thence_files::input::absence_column;
 use thence_functions::{MapDataFusionError, types};
 use thence_parser::Point;
-use thence_parser::tables::Insert;
+use thence_parser::tables::{Insert, InsertColumns};
 use thence_plan::placement::Placement;
 use thence_plan::snapshot::Snapshot;
 use thence_plan::{bind, logical};
 use thence_runtime::batch_bytes;
 use thence_store::{Change, Drafts, Label, Manifest, Mark, Segment, Table, Task, Tier};
 
-use super::rereading::Target;
+use super::rereading::TargetColumn;
 use super::{Maintenance, rereading};
 use crate::environment::Environment;
 
@@ -120,8 +120,7 @@ impl Loader {
             }
         }
         let mut bound = environment.bind(&insert.query)?;
-        bound.plan =
-            loader.conform(bound.plan, &insert.columns, insert.by_name).point(insert.table.span)?;
+        bound.plan = loader.conform(bound.plan, &insert.columns).point(insert.table.span)?;
         if environment.runner.remote.is_some() {
             lock(&environment.inputs.snapshots)
                 .entry(loader.snapshot.table.folder.clone())
@@ -134,22 +133,16 @@ impl Loader {
     /// Returns a plan of the same rows with all the table's columns. `names` are the columns that
     /// the query fills. If there are none, and it is not `by_name`, it fills the plain columns in
     /// order.
-    pub fn conform(
-        &self,
-        plan: LogicalPlan,
-        names: &[Ident],
-        by_name: bool,
-    ) -> Result<LogicalPlan> {
+    pub fn conform(&self, plan: LogicalPlan, columns: &InsertColumns) -> Result<LogicalPlan> {
         let shape = &self.snapshot.shape;
         let mut given = plan.schema().columns();
         let absences: Vec<_> =
             given.extract_if(.., |column| column.name.starts_with(&absence_column(""))).collect();
         let definition = &shape.layout.definition;
         let time = shape.layout.settings.time.map(|timeline| timeline.column);
-        let names = if by_name {
-            given.iter().map(|column| Ident::new(&column.name)).collect()
-        } else {
-            names.to_vec()
+        let names = match columns {
+            InsertColumns::ByName => given.iter().map(|column| Ident::new(&column.name)).collect(),
+            InsertColumns::Listed(names) => names.clone(),
         };
         let mut targets: Vec<usize> = shape.plain().filter(|_| names.is_empty()).collect();
         for name in &names {
@@ -185,7 +178,7 @@ impl Loader {
             // A delay says when a day's rows are known, and counts from its start.
             ends_days: Some(column) == settings.known && settings.delay.is_none(),
         };
-        let filled = targets.iter().enumerate().map(|(column, &target)| Target {
+        let filled = targets.iter().enumerate().map(|(column, &target)| TargetColumn {
             column,
             data_type: &shape.layout.fields[target].data_type,
             placement: placement(target),

@@ -16,8 +16,10 @@ use thence_store::{
     Change, Claim, Drafts, Field, Kind, Label, Report, Segment, Table, Task, Tier, Writer,
 };
 
-use super::Database;
+use crate::cluster::submit_maintenance;
+use crate::database::Database;
 use crate::environment::Environment;
+use crate::transaction::MaintenanceCommand;
 
 /// A task that loses a race is planned again, but not for ever.
 const MAX_CONFLICTS: usize = 20;
@@ -27,14 +29,6 @@ pub struct Maintenance {
     pub table: Arc<Table>,
     pub(super) database: Arc<Database>,
     pub(super) environment: Environment,
-}
-
-/// A statement that runs a table's tasks.
-#[derive(Clone, Copy)]
-pub(super) enum MaintenanceCommand {
-    Reload,
-    /// `MAINTAIN`, with any `UNTIL` time in milliseconds.
-    Maintain(Option<i64>),
 }
 
 /// A task's work, before it is committed.
@@ -53,7 +47,7 @@ pub(super) struct Made {
 
 /// A task's work as a change, which holds only if no other change has touched these windows.
 #[derive(serde::Serialize, serde::Deserialize)]
-pub(super) struct Built(Change, Vec<Range<i128>>);
+pub(crate) struct TaskChange(Change, Vec<Range<i128>>);
 
 pub(super) fn rows_in(segments: &[Arc<Segment>]) -> u64 {
     segments.iter().map(|segment| segment.rows).sum()
@@ -253,13 +247,13 @@ impl Maintenance {
     }
 
     /// Writes a task's files, and returns the change that would commit them.
-    pub(super) fn build(
+    pub(crate) fn build(
         &self,
         drafts: &Drafts<'_>,
         snapshot: &Snapshot,
         task: &Task,
         started: i64,
-    ) -> Result<Built> {
+    ) -> Result<TaskChange> {
         let layout = snapshot.layout();
         let mut inputs = task.inputs(&snapshot.manifest)?;
         let plain = |segments| Made { segments, ..Made::default() };
@@ -317,7 +311,7 @@ impl Maintenance {
             report: (task.kind != Kind::Spill).then(|| report.into()),
             ..Change::default()
         };
-        Ok(Built(change, windows))
+        Ok(TaskChange(change, windows))
     }
 
     /// Returns the cluster to run a task on, if there is one. A spill is a few rows of the log, and
@@ -337,9 +331,15 @@ impl Maintenance {
         let mut results = Vec::new();
         match self.cluster_for(&tasks[0]) {
             Some(cluster) => {
-                for (built, names) in
-                    super::building::elsewhere(self, cluster, &snapshot, (tasks, started))?
-                {
+                let delivery = submit_maintenance(
+                    cluster,
+                    &self.database,
+                    &snapshot,
+                    tasks,
+                    started,
+                    self.pool(),
+                )?;
+                for (built, names) in delivery.said::<(TaskChange, Vec<String>)>()? {
                     drafts.adopt(names);
                     results.push(built);
                 }
@@ -351,7 +351,7 @@ impl Maintenance {
                     .collect::<Result<_>>()?
             }
         }
-        results.into_iter().try_for_each(|Built(change, windows)| {
+        results.into_iter().try_for_each(|TaskChange(change, windows)| {
             let claim =
                 Claim { layout: snapshot.layout(), periods: Some(windows), tier: Tier::Offline };
             self.table

@@ -5,27 +5,23 @@
 
 mod altering;
 mod backfill;
-mod building;
 mod commit;
-mod database;
+mod computed;
 mod digests;
 mod insert;
+mod labels;
 mod maintenance;
 mod moving;
-mod reads;
 mod rereading;
-mod staged;
+mod staged_rows;
 mod statements;
 mod system;
-mod transaction;
 
-pub(crate) use self::building::build;
-pub use self::database::Database;
+pub(crate) use self::commit::commit;
+pub(crate) use self::computed::Computed;
 pub use self::insert::{Loader, Receipt, Retry};
 pub use self::maintenance::Maintenance;
 pub(crate) use self::statements::{drop_index, put, run};
-pub(crate) use self::system::system_table;
-pub use self::system::{Status, Watch, system_tables};
-pub(crate) use self::transaction::IfChanged;
-pub(crate) use self::transaction::no_savepoint;
-pub use self::transaction::{Phase, Transaction, read_only};
+pub use self::system::system_tables;
+pub use crate::database::{Database, Status, Watch};
+pub use crate::transaction::{Phase, Transaction, read_only};

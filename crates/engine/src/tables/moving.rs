@@ -1,11 +1,8 @@
 //! The move task, which cuts windows out of realtime segments and merges them with those windows'
 //! offline rows.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::Int64Type;
 use datafusion_expr::{Expr, LogicalPlanBuilder, cast, lit};
 use datafusion_functions_aggregate::expr_fn::{max, min, sum};
 use thence_error::Result;
@@ -13,19 +10,20 @@ use thence_functions::MapDataFusionError;
 use thence_index::Fold;
 use thence_plan::shape::{Shape, named};
 use thence_plan::snapshot::Snapshot;
-use thence_store::{Claim, Drafts, Label, Partition, Segment, Tier, Timeline};
+use thence_store::{Claim, Drafts, Partition, Segment, Tier, Timeline};
 
 use super::Maintenance;
 use super::digests::Unseen;
+use super::labels::labelled_runs;
 use super::maintenance::Made;
 
-type Planned = datafusion_common::Result<LogicalPlanBuilder>;
+type Step = datafusion_common::Result<LogicalPlanBuilder>;
 
 /// The steps of a merge. Each takes and gives the plain columns and the ordinal.
-struct Merge<'s>(&'s Shape, Timeline);
+struct MergeSteps<'s>(&'s Shape, Timeline);
 
-impl Merge<'_> {
-    fn columns(&self, rows: LogicalPlanBuilder, value: impl Fn(usize) -> Expr) -> Planned {
+impl MergeSteps<'_> {
+    fn columns(&self, rows: LogicalPlanBuilder, value: impl Fn(usize) -> Expr) -> Step {
         rows.project(
             self.0
                 .plain()
@@ -34,7 +32,7 @@ impl Merge<'_> {
         )
     }
 
-    fn rounded(&self, rows: LogicalPlanBuilder) -> Planned {
+    fn rounded(&self, rows: LogicalPlanBuilder) -> Step {
         let Self(shape, time) = *self;
         let round = thence_functions::floor("round time", move |ticks| time.rounded(ticks));
         self.columns(rows, |column| match column == time.column && time.round.is_some() {
@@ -47,7 +45,7 @@ impl Merge<'_> {
     }
 
     /// Groups by the columns that have no fold, and aggregates the others.
-    fn grouped(&self, rows: LogicalPlanBuilder, folds: &[(Fold, usize)]) -> Planned {
+    fn grouped(&self, rows: LogicalPlanBuilder, folds: &[(Fold, usize)]) -> Step {
         let shape = self.0;
         let alias = |column: usize| format!("the merged {}", self.0.name(column));
         let is_folded = |index: usize| folds.iter().any(|(_, column)| *column == index);
@@ -74,7 +72,7 @@ impl Merge<'_> {
 
     /// Dedups, rounds and rolls up the `fresh` rows with the `old` offline ones. Of equal rows the
     /// last stays, and a rolled-up row takes the ordinal of its first.
-    fn merged(&self, fresh: LogicalPlanBuilder, old: LogicalPlanBuilder) -> Planned {
+    fn merged(&self, fresh: LogicalPlanBuilder, old: LogicalPlanBuilder) -> Step {
         let settings = &self.0.layout.settings;
         let ordinal = self.0.layout.ordinal();
         let plain = |rows| self.columns(rows, |column| self.0.column(column));
@@ -90,27 +88,6 @@ impl Merge<'_> {
             None => Ok(all),
         }
     }
-}
-
-/// Splits a batch, whose last two columns are the window and the partition, into labelled runs
-/// without those columns.
-pub(super) fn runs(
-    batch: RecordBatch,
-    partition: Option<&Partition>,
-) -> Result<Vec<(Label, RecordBatch)>> {
-    let width = batch.num_columns() - 2;
-    let [windows, numbers] =
-        [width, width + 1].map(|column| batch.column(column).as_primitive::<Int64Type>());
-    let rows = batch.project(&(0..width).collect::<Vec<_>>())?;
-    let edges = arrow::compute::partition(&batch.columns()[width..])?;
-    let run = |run: Range<usize>| {
-        let partition = partition.map(|partition| Partition {
-            number: numbers.value(run.start) as u32,
-            ..partition.clone()
-        });
-        (Label { window: windows.value(run.start), partition }, rows.slice(run.start, run.len()))
-    };
-    Ok(edges.ranges().into_iter().map(run).collect())
 }
 
 impl Maintenance {
@@ -159,7 +136,7 @@ impl Maintenance {
         let merged = match settings.dedups || settings.rollup.is_some() || time.round.is_some() {
             true => shape
                 .derive(
-                    Merge(shape, time)
+                    MergeSteps(shape, time)
                         .merged(fresh, old)
                         .and_then(LogicalPlanBuilder::build)
                         .map_df_err()?,
@@ -200,7 +177,7 @@ impl Maintenance {
         let like = Segment { tier: Tier::Offline, sorted_by: layout.keys(&order), ..like };
         let writer = self.writer(drafts, layout.fields.clone(), like, settings.max_segment_rows);
         segments.extend(self.store(sorted, writer, |batch| {
-            runs(batch, partition.as_ref().map(|partitioning| &partitioning.1))
+            labelled_runs(batch, partition.as_ref().map(|partitioning| &partitioning.1))
         })?);
         Ok(Made { also, segments, digests, old_digests, dropped, windows })
     }

@@ -19,7 +19,7 @@ use thence_plan::placement::Placement;
 
 /// One of a plan's columns, and the table's column that it fills.
 #[derive(Clone, Copy)]
-pub struct Target<'t> {
+pub struct TargetColumn<'t> {
     pub column: usize,
     pub data_type: &'t DataType,
     pub placement: Placement,
@@ -31,9 +31,9 @@ type Reread = (LogicalPlan, Vec<Option<usize>>);
 
 /// Returns a plan of the same rows, and for each target the value to store, before it is cast to
 /// the column's type.
-pub fn values(plan: LogicalPlan, targets: &[Target<'_>]) -> Result<(LogicalPlan, Vec<Expr>)> {
+pub fn values(plan: LogicalPlan, targets: &[TargetColumn<'_>]) -> Result<(LogicalPlan, Vec<Expr>)> {
     let (wider, columns) = reread(&plan, targets)?;
-    let value = |(target, reread_column): (&Target<'_>, Option<usize>)| match reread_column {
+    let value = |(target, reread_column): (&TargetColumn<'_>, Option<usize>)| match reread_column {
         Some(column) => column_at(wider.schema(), column),
         None => column_at(plan.schema(), target.column),
     };
@@ -41,7 +41,7 @@ pub fn values(plan: LogicalPlan, targets: &[Target<'_>]) -> Result<(LogicalPlan,
     Ok((wider, values))
 }
 
-fn reread(plan: &LogicalPlan, targets: &[Target<'_>]) -> Result<Reread> {
+fn reread(plan: &LogicalPlan, targets: &[TargetColumn<'_>]) -> Result<Reread> {
     let unchanged = || Ok((plan.clone(), vec![None; targets.len()]));
     let is_set = |key: &Expr| matches!(key, Expr::GroupingSet(_));
     match plan {
@@ -66,7 +66,7 @@ fn reread(plan: &LogicalPlan, targets: &[Target<'_>]) -> Result<Reread> {
             let bare = if let Expr::Cast(cast) = &expr { &cast.expr } else { &expr };
             let column = bare.try_as_col().filter(|_| !is_unnested(plan, bare));
             let column = column.and_then(|name| inputs[input].schema().maybe_index_of_column(name));
-            asked[input].extend(column.map(|column| (index, Target { column, ..*target })));
+            asked[input].extend(column.map(|column| (index, TargetColumn { column, ..*target })));
         }
     }
     let mut found = Vec::new();
@@ -105,7 +105,7 @@ fn is_unnested(plan: &LogicalPlan, column: &Expr) -> bool {
     column.try_as_col().is_some_and(|column| unnest.exec_columns.contains(column))
 }
 
-fn at_scan(scan: &TableScan, targets: &[Target<'_>]) -> Result<Option<Reread>> {
+fn at_scan(scan: &TableScan, targets: &[TargetColumn<'_>]) -> Result<Option<Reread>> {
     let Some(mut file) = FileTable::of(scan).cloned() else { return Ok(None) };
     let again = targets.iter().map(|target| {
         file.columns[target.column].for_target(target.data_type, target.placement, file.is_live())
@@ -118,7 +118,7 @@ fn at_scan(scan: &TableScan, targets: &[Target<'_>]) -> Result<Option<Reread>> {
 
 /// Rereads through a union. Each side casts its own values, so that they never pass through the
 /// sides' common type.
-fn through_union(union: &LogicalPlan, targets: &[Target<'_>]) -> Result<Reread> {
+fn through_union(union: &LogicalPlan, targets: &[TargetColumn<'_>]) -> Result<Reread> {
     let sides = union.inputs().into_iter().map(|side| reread(side, targets));
     let sides = sides.collect::<Result<Vec<_>>>()?;
     let is_reread = |index: &usize| sides.iter().any(|(_, places)| places[*index].is_some());
@@ -130,7 +130,7 @@ fn through_union(union: &LogicalPlan, targets: &[Target<'_>]) -> Result<Reread> 
     let mut widened = Vec::new();
     for (before, (side, columns)) in union.inputs().into_iter().zip(sides) {
         let extra = |&index: &usize| {
-            let Target { column, data_type, placement } = targets[index];
+            let TargetColumn { column, data_type, placement } = targets[index];
             let value = columns[index].map_or(column_at(before.schema(), column), |place| {
                 column_at(side.schema(), place)
             });

@@ -7,16 +7,16 @@ use sqlparser::ast::{Ident, Spanned};
 use thence_error::{Error, ErrorCode, ErrorKind, Message, Result, message, query_error};
 use thence_exec::Outcome;
 use thence_files::input::fold_name;
-use thence_parser::tables::{Action, Alteration};
+use thence_parser::tables::{Action, Alteration, InsertColumns};
 use thence_parser::{IfTaken, Point, did_you_mean};
 use thence_plan::definitions::Stored;
 use thence_plan::{bind, logical};
 use thence_store::{Definition, Drafts, Entries, Entry, Object, Settings, Table};
 
-use super::maintenance::MaintenanceCommand;
-use super::{IfChanged, Loader, Maintenance, altering};
+use super::{Loader, Maintenance, altering};
+use crate::catalog::is_free;
 use crate::environment::Environment;
-use crate::session::is_free;
+use crate::transaction::{IfChanged, MaintenanceCommand};
 
 /// Applies `edit` to a table's definition, and stages the result if it is valid.
 fn redefine(
@@ -39,7 +39,8 @@ fn redefine(
 /// Stages a catalog entry, or with `None` a drop. It does nothing unless `allows` accepts the entry
 /// that now has the name.
 pub fn put(
-    (object, name): (Object, &str),
+    object: Object,
+    name: &str,
     entry: Option<Entry>,
     if_changed: IfChanged,
     environment: &Environment,
@@ -108,7 +109,7 @@ fn checked(
         return Err(query_error("a table needs a column that is not derived")
             .help("add one, or drop the table"));
     }
-    let is_own = |name: &String| {
+    let is_temporary = |name: &String| {
         environment.catalog.definitions.has_function(name) && !stored.definitions.has_function(name)
     };
     let texts = definition
@@ -117,7 +118,8 @@ fn checked(
         .flat_map(|column| [&column.expression, &column.default])
         .flatten()
         .chain(definition.options.get("keep"));
-    if let Some(name) = texts.flat_map(|text| thence_parser::terms::called(text)).find(is_own) {
+    if let Some(name) = texts.flat_map(|text| thence_parser::terms::called(text)).find(is_temporary)
+    {
         let error = query_error(format!(
             "the function {name} is this session's own, and any process must be able to compute a table's columns"
         ));
@@ -166,7 +168,8 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                     true => crate::cluster::fetched(rows.plan, &environment.runner)?,
                     false => rows.plan,
                 };
-                outcome = loader.insert(loader.conform(plan, &[], false)?, None)?;
+                outcome = loader
+                    .insert(loader.conform(plan, &InsertColumns::Listed(Vec::new()))?, None)?;
                 outcome.notices.splice(..0, rows.notices.into_iter().map(Message::from));
             }
             let entry = Entry {
@@ -183,7 +186,7 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                 IfTaken::Replace => IfChanged::Replace,
                 IfTaken::Keep => IfChanged::Keep,
             };
-            put((Object::Table, &name.value), Some(entry), if_changed, environment, |before| {
+            put(Object::Table, &name.value, Some(entry), if_changed, environment, |before| {
                 is_free(name, *if_taken, before.is_some())
             })?;
         }
@@ -214,7 +217,8 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                 let index = altering::index(
                     definition,
                     index_name.as_ref(),
-                    (method, columns),
+                    method,
+                    columns,
                     options.clone(),
                 )?;
                 match definition

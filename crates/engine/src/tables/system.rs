@@ -14,34 +14,8 @@ use thence_plan::snapshot::Snapshot;
 use thence_plan::source::Declared;
 use thence_store::{Object, Report, Segment, Tier};
 
-use super::Database;
+use crate::database::{Database, Status};
 use crate::environment::Environment;
-
-/// What a running server knows of its pipelines and tasks, which is in no file.
-pub trait Watch: Send + Sync {
-    fn pipeline(&self, name: &str) -> Option<Status>;
-    /// Fails unless the server could run this pipeline, on the database as `catalog` sees it.
-    fn check(
-        &self,
-        pipeline: &thence_parser::Statement,
-        catalog: crate::catalog::Catalog,
-    ) -> Result<()>;
-    /// Returns the kind, state and number of failures of each task of the table in this folder that
-    /// is queued, running or waiting for another try.
-    fn tasks(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)>;
-}
-
-/// A pipeline's state and progress, for `system.pipelines`.
-#[derive(Clone, Default)]
-pub struct Status {
-    pub state: &'static str,
-    /// Rows read, written, late and rejected.
-    pub rows: [u64; 4],
-    /// Messages that have yet to be read.
-    pub lag: Option<u64>,
-    pub watermark: Option<String>,
-    pub error: Option<String>,
-}
 
 /// Each system table's name and columns. `:n` marks a whole number, `:t` a timestamp, and any other
 /// column is text.
@@ -68,7 +42,7 @@ const TABLES: [(&str, &str); 8] = [
     ),
 ];
 
-type Row = Vec<ScalarValue>;
+type SystemRow = Vec<ScalarValue>;
 
 fn text<'t>(text: impl Into<Option<&'t str>>) -> ScalarValue {
     text.into().into()
@@ -86,7 +60,7 @@ fn moment(millis: impl Into<Option<i64>>) -> ScalarValue {
 }
 
 /// Returns one table's rows of the system table `kind`, without the leading column of its name.
-fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
+fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<SystemRow> {
     let Snapshot { table, manifest, shape, .. } = snapshot;
     let layout = &shape.layout;
     let name = |column: usize| shape.name(column);
@@ -270,12 +244,13 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
 }
 
 /// Returns the rows of the system table `kind`. Adds a notice for each table that cannot be read.
-fn rows(kind: &str, environment: &Environment, notices: &mut Vec<String>) -> Result<Vec<Row>> {
-    let (Some(database), Some(stored)) =
-        (&environment.catalog.database, &environment.catalog.definitions.stored)
-    else {
-        return Ok(Vec::new());
-    };
+fn rows(
+    kind: &str,
+    environment: &Environment,
+    notices: &mut Vec<String>,
+) -> Result<Vec<SystemRow>> {
+    let Some(database) = &environment.catalog.database else { return Ok(Vec::new()) };
+    let Some(stored) = &environment.catalog.definitions.stored else { return Ok(Vec::new()) };
     let mut snapshot = |entry: &thence_store::Entry| {
         let note = |error: Error| {
             notices.push(format!(

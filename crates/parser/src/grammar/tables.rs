@@ -9,7 +9,7 @@ use sqlparser::tokenizer::Token;
 use super::{ParseResult, eat, option, options, starts_query};
 use crate::options::IfTaken;
 use crate::statement::Command;
-use crate::tables::{Action, Alteration, ColumnDeclaration, Insert};
+use crate::tables::{Action, Alteration, ColumnDeclaration, Insert, InsertColumns};
 
 fn in_parentheses<T>(
     parser: &mut Parser,
@@ -154,8 +154,11 @@ pub fn insert(parser: &mut Parser) -> ParseResult<Insert> {
         } else {
             return Ok(Insert {
                 table,
-                columns,
-                by_name,
+                columns: if by_name {
+                    InsertColumns::ByName
+                } else {
+                    InsertColumns::Listed(columns)
+                },
                 overwrites,
                 period,
                 query: parser.parse_query()?,

@@ -10,8 +10,27 @@ use thence_runtime::Resources;
 use thence_storage::{Location, open_storage, system_clock};
 use thence_store::{Store, Table};
 
-use super::Watch;
 use crate::plan_cache::PlanCache;
+
+/// What a running server knows of its pipelines and tasks, which is in no file.
+pub trait Watch: Send + Sync {
+    fn pipeline(&self, name: &str) -> Option<Status>;
+    /// Returns the kind, state and number of failures of each task of the table in this folder that
+    /// is queued, running or waiting for another try.
+    fn tasks(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)>;
+}
+
+/// A pipeline's state and progress, for `system.pipelines`.
+#[derive(Clone, Default)]
+pub struct Status {
+    pub state: &'static str,
+    /// Rows read, written, late and rejected.
+    pub rows: [u64; 4],
+    /// Messages that have yet to be read.
+    pub lag: Option<u64>,
+    pub watermark: Option<String>,
+    pub error: Option<String>,
+}
 
 /// An open database, with caches of its parsed definitions and its prepared queries.
 pub struct Database {

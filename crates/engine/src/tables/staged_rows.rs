@@ -1,85 +1,18 @@
-//! What a transaction has written to one table, and has yet to commit.
-//!
-//! Its new rows are a small table of their own, whose ordinals count from 0. So they can be put
-//! after whatever the table holds by the time of a read, or of the commit.
+//! Adds rows to a transaction's [staged writes](StagedWrites), and puts them on top of a table's.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use thence_error::{Result, lock};
 use thence_plan::snapshot::Snapshot;
-use thence_store::{Change, Definition, Drafts, Kind, Manifest, Report, Table, Task, Tier};
+use thence_store::{Change, Drafts, Kind, Manifest, Report, Task, Tier};
 
-use super::Maintenance;
-use super::backfill::Cleared;
 use super::insert::Loaded;
+use super::maintenance::Maintenance;
+use crate::transaction::{Cleared, StagedWrites};
 
-#[derive(Clone)]
-pub(super) struct Redefinition {
-    /// The committed definition that `after` was made from.
-    pub before: Arc<Definition>,
-    pub after: Arc<Definition>,
-}
-
-/// A committed manifest, and the same without the rows that are overwritten.
-type Remainder = (Arc<Manifest>, Arc<Manifest>);
-
-#[derive(Clone)]
-pub(super) struct Staged {
-    pub table: Arc<Table>,
-    pub redefinition: Option<Redefinition>,
-    /// The committed rows that the transaction overwrites.
-    pub cleared: Option<Cleared>,
-    report: Option<Report>,
-    /// The new rows. This manifest's log follows its segments, and has one set of columns.
-    rows: Arc<Manifest>,
-    /// As in [`Manifest::requests`].
-    pub request: Option<(Arc<str>, u64)>,
-    last_remainder: Arc<Mutex<Option<Remainder>>>,
-}
-
-impl Staged {
-    pub fn new(table: Arc<Table>) -> Self {
-        Self {
-            table,
-            redefinition: None,
-            cleared: None,
-            report: None,
-            rows: Arc::default(),
-            request: None,
-            last_remainder: Arc::default(),
-        }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.redefinition.is_none() && self.cleared.is_none() && !self.has_rows()
-    }
-
-    pub fn has_rows(&self) -> bool {
-        self.rows.all().next().is_some()
-    }
-
-    /// Whether no committed row is left in the table.
-    pub fn hides_all(&self) -> bool {
-        matches!(self.cleared, Some(Cleared::All))
-    }
-
-    /// Stages a new definition. `before` is the definition as the transaction saw it.
-    pub fn redefine(&mut self, before: Arc<Definition>, after: Definition) {
-        let before = self.redefinition.take().map_or(before, |earlier| earlier.before);
-        self.redefinition = Some(Redefinition { before, after: Arc::new(after) });
-        self.last_remainder = Arc::default();
-    }
-
-    /// Returns a committed manifest with any staged definition in place of its own.
-    pub fn defined(&self, mut manifest: Arc<Manifest>) -> Arc<Manifest> {
-        if let Some(Redefinition { after, .. }) = &self.redefinition {
-            Arc::make_mut(&mut manifest).definition = after.clone();
-        }
-        manifest
-    }
-
+impl StagedWrites {
     fn apply(
         &mut self,
         change: Change,
@@ -104,7 +37,7 @@ impl Staged {
         )
     }
 
-    pub fn append(
+    pub(super) fn append(
         &mut self,
         Loaded { segments, logged, .. }: Loaded,
         maintenance: &Maintenance,
@@ -122,7 +55,7 @@ impl Staged {
     }
 
     /// Takes out the rows of a period, or all, to make way for `rows` others.
-    pub fn clear(
+    pub(super) fn clear(
         &mut self,
         period: Option<Range<i128>>,
         rows: u64,
@@ -147,7 +80,7 @@ impl Staged {
 
     /// Returns the manifest of `snapshot` with the staged writes on top. `committed` is the
     /// manifest that the snapshot was made from.
-    pub fn view(
+    pub(super) fn view(
         &self,
         committed: &Arc<Manifest>,
         maintenance: &Maintenance,
@@ -169,7 +102,7 @@ impl Staged {
 
     /// Returns all the staged writes as one change. `latest` gives the table, if rows must be taken
     /// out of it.
-    pub fn change(
+    pub(super) fn change(
         &self,
         maintenance: &Maintenance,
         drafts: &Drafts<'_>,

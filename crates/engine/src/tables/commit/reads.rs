@@ -1,77 +1,19 @@
-//! What a transaction has read, and whether another's commit has since changed it.
+//! Whether another's commit has changed what a transaction has read.
 //!
-//! A read is a snapshot and the filters of a scan. A row keeps its ordinal wherever maintenance
-//! puts it, so the read still holds if no row with a later ordinal passes the filters, and as many
-//! of the earlier ones do. Only segments that are in one snapshot and not in the other need be
-//! scanned.
+//! A row keeps its ordinal wherever maintenance puts it, so a read still holds if no row with a
+//! later ordinal passes its filters, and as many of the earlier ones do. Only segments that are in
+//! one snapshot and not in the other need be scanned.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use datafusion_common::tree_node::TreeNode;
-use datafusion_expr::expr_rewriter::unnormalize_col;
 use datafusion_expr::{Expr, lit};
-use thence_error::{ErrorKind, Result, lock};
-use thence_functions::{MapDataFusionError, is_volatile};
+use thence_error::{ErrorKind, Result};
+use thence_functions::MapDataFusionError;
 use thence_plan::snapshot::Snapshot;
 use thence_store::{Manifest, Segment, Table, Tier};
 
-use super::Maintenance;
-
-/// Past this many scans of a table, a transaction is taken to have read all of it.
-const MAX_READS: usize = 64;
-
-/// One scan of a table by a transaction.
-#[derive(Clone)]
-pub(super) struct Read {
-    /// The snapshot that was scanned, with committed rows only.
-    pub snapshot: Snapshot,
-    /// The catalog's sequence from before the snapshot was taken.
-    pub sequence: u64,
-    /// The scan's filters. With none, it has read every row.
-    filters: Vec<Expr>,
-    /// Whether a write has followed this read. A write can depend only on what was read before it.
-    pub precedes_write: bool,
-}
-
-/// A transaction's reads, by the table's folder and oldest first.
-pub(super) type Reads = BTreeMap<String, Vec<Read>>;
-
-/// Adds the scans of one snapshot to a transaction's reads.
-pub(super) struct Recorder {
-    pub reads: Arc<Mutex<Reads>>,
-    pub snapshot: Snapshot,
-    pub sequence: u64,
-    /// The names of functions that only the running statement can call.
-    pub foreign: Vec<String>,
-}
-
-impl thence_plan::snapshot::ScanRecorder for Recorder {
-    fn note(&self, filters: &[Expr]) {
-        let varies = |term: &Expr| {
-            let Expr::ScalarFunction(call) = term else { return Ok(false) };
-            Ok(is_volatile(&call.func) || self.foreign.iter().any(|name| name == call.name()))
-        };
-        let repeatable = filters.iter().filter(|filter| !filter.exists(varies).unwrap_or(true));
-        let filters: Vec<Expr> = repeatable.cloned().map(unnormalize_col).collect();
-
-        let mut by_table = lock(&self.reads);
-        let reads = by_table.entry(self.snapshot.table.folder.clone()).or_default();
-        let covers = |read: &Read| {
-            read.filters.is_empty()
-                || (read.filters == filters
-                    && Arc::ptr_eq(&read.snapshot.manifest, &self.snapshot.manifest))
-        };
-        if reads.iter().any(covers) {
-            return;
-        } else if reads.len() >= MAX_READS {
-            reads.truncate(1);
-            return reads[0].filters.clear();
-        }
-        let snapshot = self.snapshot.clone();
-        reads.push(Read { snapshot, sequence: self.sequence, filters, precedes_write: false });
-    }
-}
+use crate::tables::maintenance::Maintenance;
+use crate::transaction::TableRead;
 
 /// Returns the segments of one manifest that the other lacks. Pieces of the log have no ids, so all
 /// of them are included.
@@ -82,17 +24,17 @@ fn only_in(manifest: &Manifest, other: &Manifest) -> Vec<Arc<Segment>> {
     manifest.all().filter(is_absent).cloned().collect()
 }
 
-impl Read {
+impl TableRead {
     /// Whether the only commits since have added rows, and had read no table themselves. They
     /// would have been the same had they come after the reader's own commit.
-    pub fn can_precede(&self, latest: &Manifest) -> bool {
+    pub(super) fn can_precede(&self, latest: &Manifest) -> bool {
         let read = &self.snapshot.manifest;
         (read.overwrites, read.dependent_writes) == (latest.overwrites, latest.dependent_writes)
     }
 
     /// Fails unless the scan would read the same rows now. It then counts as a read of `latest`, so
     /// that the next check looks only at what has come since.
-    pub fn check(&mut self, latest: &Manifest, maintenance: &Maintenance) -> Result<()> {
+    pub(super) fn check(&mut self, latest: &Manifest, maintenance: &Maintenance) -> Result<()> {
         let read = &self.snapshot.manifest;
         if read.definition.columns != latest.definition.columns {
             return Err(Table::conflict(latest, "has changed the columns that this one read"));

@@ -7,14 +7,12 @@ use arrow::datatypes::UInt64Type;
 use chrono::DateTime;
 use datafusion_expr::LogicalPlan;
 use thence_error::{Error, ErrorCode, ErrorKind, Result, lock};
-use thence_exchange::{Inbox, NullKeys, Outbox, RowIndices, Task, Work, check_same, from_json};
+use thence_exchange::{Inbox, Outbox, RowIndices, Task, check_same, from_json};
 use thence_exec::{Batch, KeyColumns, Runner, Said};
 use thence_files::input::Extent;
 use thence_plan::logical;
 
-use super::spec::QuerySpec;
-use super::stages::{Distribution, Stages};
-use super::{Remote, narrowed, settled};
+use crate::cluster::{Distribution, QuerySpec, Remote, Stages, Unpacked, narrowed, settled};
 use crate::environment::Environment;
 use crate::session::Session;
 
@@ -25,9 +23,9 @@ static LATEST: Mutex<Option<(u64, LogicalPlan)>> = Mutex::new(None);
 /// Makes the client's plan, or the plan of its first unanswered question. Fails if an input differs
 /// from the client's.
 fn planned(spec: &QuerySpec, task: &Task<'_>) -> Result<LogicalPlan> {
-    let (catalog, statement, answers) = spec.unpack(&task.job_spec.spec, &task.pool.resources)?;
-    let remote =
-        Arc::new(Remote { client: None, answers: answers.into(), asked: Mutex::default() });
+    let Unpacked { catalog, statement, answers } =
+        spec.unpack(&task.job_spec.spec, &task.pool.resources)?;
+    let remote = Arc::new(Remote::on_executor(answers));
     let extent = if spec.is_whole { Extent::Whole } else { Extent::Sample };
     let mut environment: Environment =
         Session::on(task.pool.clone(), Arc::default(), catalog).planner(extent)?.0;
@@ -41,7 +39,7 @@ fn planned(spec: &QuerySpec, task: &Task<'_>) -> Result<LogicalPlan> {
         };
         settled(&plan, &environment.runner)
     });
-    let plan = lock(&remote.asked).1.take().map_or(plan, Ok)?;
+    let plan = remote.take_unanswered().map_or(plan, Ok)?;
     for (name, ours) in environment.inputs.signatures() {
         spec.signatures
             .iter()
@@ -51,12 +49,13 @@ fn planned(spec: &QuerySpec, task: &Task<'_>) -> Result<LogicalPlan> {
     narrowed(plan, spec.wanted.as_deref())
 }
 
-fn query(task: &Task<'_>) -> Result<()> {
+/// Runs one task of a query.
+pub(super) fn run(task: &Task<'_>) -> Result<()> {
     let spec = from_json::<QuerySpec>(&task.job_spec.spec[0])?;
     let mut outbox = Outbox::new(task);
     let cached = lock(&LATEST).take().filter(|cached| cached.0 == task.job_spec.id);
     let plan = cached.map_or_else(|| planned(&spec, task), |cached| Ok(cached.1))?;
-    let stages = Stages::of(&plan, (spec.spread, task.share.index), spec.parts.is_some())?;
+    let stages = Stages::of(&plan, spec.spread, task.share.index, spec.parts.is_some())?;
     if stages.outline() != spec.outline {
         return Err(Error::new(
             ErrorKind::Io,
@@ -104,14 +103,13 @@ fn query(task: &Task<'_>) -> Result<()> {
                     .by_number(arrays[width - 1].as_primitive::<UInt64Type>().values(), senders),
                 RowIndices::Omitted,
             ),
-            Distribution::ByKey { numbers, nulls_meet, .. } => {
+            Distribution::ByKey { numbers, null_keys, .. } => {
                 let batch = batch.with_coded(&arrays);
                 let keys = KeyColumns {
                     columns: columns.to_vec(),
                     nulls_match: vec![false; columns.len()],
                 }
                 .read(&batch)?;
-                let null_keys = if nulls_meet { NullKeys::Together } else { NullKeys::Anywhere };
                 let row_indices = if numbers { RowIndices::Appended } else { RowIndices::Omitted };
                 partitioner.scatter(&arrays, &partitioner.by_key(&keys, null_keys), row_indices)
             }
@@ -125,13 +123,4 @@ fn query(task: &Task<'_>) -> Result<()> {
             }
         })?;
     outbox.finish(&said)
-}
-
-/// Runs any task of a cluster's job.
-pub fn perform(task: &Task<'_>) -> Result<()> {
-    task.attempt(|| match task.job_spec.work {
-        Work::Query => query(task),
-        Work::Join => thence_join::perform(task),
-        Work::Maintenance => crate::tables::build(task),
-    })
 }

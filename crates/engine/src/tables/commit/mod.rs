@@ -9,7 +9,11 @@
 //! that have only been added, to a table that the transaction does not write, by a writer that read
 //! nothing, count as having come after it.
 
-use std::cell::{Cell, RefCell};
+mod joint;
+mod reads;
+mod validation;
+
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,81 +22,51 @@ use arrow::array::RecordBatch;
 use thence_error::{Error, ErrorKind, Result};
 use thence_plan::snapshot::Snapshot;
 use thence_storage::random_id;
-use thence_store::{
-    Assignment, Catalog, Change, Decision, Drafts, Entry, JointCommit, Manifest, Object, Segment,
-    Table, is_full, may_have_committed,
-};
+use thence_store::{Change, Drafts, Manifest, Segment, Table, is_full, may_have_committed};
 
-use super::Maintenance;
-use super::insert::earlier_rows;
-use super::reads::Reads;
-use super::staged::Staged;
-use super::transaction::{Edit, Files, IfChanged, Work};
+use super::maintenance::Maintenance;
 use crate::environment::Environment;
+use crate::transaction::{Changes, DraftFiles, Reads, StagedWrites, Transaction};
 
 /// How often a commit is tried. Maintenance may replace a segment that an overwrite is cutting rows
 /// from, and then only the cut is made again.
 const MAX_TRIES: u64 = 10;
-/// The grace period, in milliseconds, of a table that is too damaged to give its own.
-const USUAL_GRACE: i64 = 3_600_000;
 
 /// The commit of one transaction, across all its tries.
-pub(super) struct Commit<'c> {
-    work: &'c Work,
+struct Commit<'c> {
+    work: &'c Changes,
     environment: &'c Environment,
     store: &'c thence_store::Database,
     /// The reads that a write may depend on.
     reads: RefCell<Reads>,
-    /// The least catalog sequence among the reads that were not checked, because this commit can be
-    /// ordered before the writes that have come since.
-    precedes: Cell<Option<u64>>,
     /// Whether the transaction is one statement that creates a new table, and so can precede any
     /// other commit.
     only_creates: bool,
-    files: &'c mut Files,
+    files: &'c mut DraftFiles,
     /// The tables that others can see and that the transaction changes, in order of their folders.
     /// A table that it drops has no writes.
-    targets: Vec<Staged>,
+    targets: Vec<StagedWrites>,
 }
 
 /// The change to one table, as of one try.
-struct Planned<'p> {
-    staged: &'p Staged,
+struct TableChange<'p> {
+    staged: &'p StagedWrites,
     /// The snapshot from which rows were taken out.
     cut_from: Option<Snapshot>,
     change: (Change, Option<RecordBatch>),
 }
 
-fn conflict(what: String) -> Error {
-    Error::new(ErrorKind::Conflict, format!("conflict: {what}, so nothing was changed"))
-        .help("run it again")
-}
-
-fn crowded() -> Error {
-    conflict("other writers keep changing the same tables".to_owned())
-}
-
-/// The folders of the tables among some entries.
-fn folders<'e>(entries: impl Iterator<Item = &'e Option<Entry>>) -> BTreeSet<&'e str> {
-    let tables = entries.flatten().filter(|entry| entry.object == Object::Table);
-    tables.map(|table| table.folder.as_str()).collect()
-}
-
-impl Work {
-    fn dropped(&self) -> BTreeSet<&str> {
-        folders(self.edits.values().map(|edit| &edit.before))
-    }
-
-    fn created(&self) -> BTreeSet<&str> {
-        folders(self.edits.values().map(|edit| &edit.after))
-    }
+/// Commits a transaction, which ends even if the commit fails. Returns any notices.
+pub(crate) fn commit(transaction: &Transaction, environment: &Environment) -> Result<Vec<String>> {
+    transaction
+        .commit_with(|work, reads, files| Commit::new(work, reads, files, environment)?.run())
 }
 
 impl<'c> Commit<'c> {
-    pub fn new(
-        work: &'c Work,
+    fn new(
+        work: &'c Changes,
         mut reads: Reads,
-        files: &'c mut Files,
+        files: &'c mut DraftFiles,
         environment: &'c Environment,
     ) -> Result<Self> {
         let store = &environment.catalog.database()?.store;
@@ -100,31 +74,23 @@ impl<'c> Commit<'c> {
         reads.retain(|_, reads| !reads.is_empty());
 
         let dropped = work.dropped();
-        let is_target = |staged: &&Staged| {
+        let is_target = |staged: &&StagedWrites| {
             let folder = &staged.table.folder;
             !files.created.contains(folder) && !dropped.contains(folder.as_str())
         };
-        let mut targets: Vec<Staged> = work.tables.values().filter(is_target).cloned().collect();
+        let mut targets: Vec<StagedWrites> =
+            work.tables.values().filter(is_target).cloned().collect();
         let only_creates = work.is_one_statement && targets.is_empty() && dropped.is_empty();
         // An intent keeps other writers out of a table from the check of the reads until it is
         // gone.
         for table in dropped.iter().filter(|_| !reads.is_empty()).map(|folder| store.table(folder))
         {
             if reads.contains_key(&table.folder) || table.snapshot().is_ok() {
-                targets.push(Staged::new(table));
+                targets.push(StagedWrites::new(table));
             }
         }
         targets.sort_by(|one, other| one.table.folder.cmp(&other.table.folder));
-        Ok(Self {
-            work,
-            environment,
-            store,
-            reads: reads.into(),
-            precedes: Cell::default(),
-            only_creates,
-            files,
-            targets,
-        })
+        Ok(Self { work, environment, store, reads: reads.into(), only_creates, files, targets })
     }
 
     fn maintenance(&self, table: &Arc<Table>) -> Result<Maintenance> {
@@ -142,89 +108,7 @@ impl<'c> Commit<'c> {
         folders.map(|folder| self.store.table(folder)).collect()
     }
 
-    /// Fails if a table's latest manifest has changed what was read of it.
-    fn check_reads(&self, table: &Arc<Table>, latest: &Manifest) -> Result<()> {
-        let mut reads = self.reads.borrow_mut();
-        let Some(reads) = reads.get_mut(&table.folder) else { return Ok(()) };
-        let maintenance = self.maintenance(table)?;
-        let catalog = (!self.is_target(&table.folder)).then(|| self.store.catalog()).transpose()?;
-        for read in reads {
-            let is_first =
-                catalog.as_ref().is_some_and(|catalog| self.is_first_since(read.sequence, catalog));
-            if is_first && (self.only_creates || read.can_precede(latest)) {
-                self.precedes.set(self.precedes.get().into_iter().chain([read.sequence]).min());
-            } else {
-                read.check(latest, &maintenance)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Whether this commit can be ordered before every commit after `sequence`. It would have to
-    /// follow one that may have put what it read in a table that this commit writes, or in an
-    /// earlier table of a name that this commit creates.
-    fn is_first_since(&self, sequence: u64, catalog: &Catalog) -> bool {
-        let mut folders = self.targets.iter().map(|staged| &staged.table.folder);
-        let takes_free_name = self.work.edits.values().any(|edit| edit.before.is_none());
-        !(folders.any(|folder| catalog.is_written_since(folder, sequence))
-            || (takes_free_name && catalog.dropped_at > sequence))
-    }
-
-    fn check_definition(staged: &Staged, latest: &Manifest) -> Result<()> {
-        match &staged.redefinition {
-            Some(redefinition) if redefinition.before != latest.definition => {
-                Err(Table::conflict(latest, "has changed its definition"))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Returns the catalog entries to commit, or `None` if there is nothing to do after all.
-    fn entries(&self, catalog: &Catalog) -> Result<Option<Vec<Assignment>>> {
-        let targets = self.targets.iter().map(|staged| staged.table.clone());
-        let mut tables = targets.chain(self.sources());
-        if let Some(gone) = tables.find(|table| !catalog.entries.has_table(&table.folder)) {
-            return Err(gone.dropped());
-        }
-        if self.precedes.get().is_some_and(|sequence| !self.is_first_since(sequence, catalog)) {
-            return Err(crowded());
-        }
-        let mut entries = Vec::new();
-        for (key, Edit { before, after, if_changed }) in &self.work.edits {
-            let now = catalog.entries.0.get(key);
-            let is_alike =
-                now.zip(after.as_ref()).is_none_or(|(now, after)| now.object == after.object);
-            match if_changed {
-                _ if now == before.as_ref() => {}
-                IfChanged::Replace if is_alike && self.reads.borrow().is_empty() => {}
-                IfChanged::Keep if now.is_some() => return Ok(None),
-                _ => {
-                    let name = after.as_ref().or(before.as_ref()).map_or(key, |entry| &entry.name);
-                    return Err(conflict(format!(
-                        "another writer has created, replaced or dropped {name}"
-                    )));
-                }
-            }
-            entries.push((key.clone(), after.clone()));
-        }
-        Ok(Some(entries))
-    }
-
-    /// Finds the conflicts that no further try could cure, before any work is done for one.
-    fn check(&self) -> Result<()> {
-        self.precedes.take();
-        self.entries(&*self.store.catalog()?)?;
-        let targets = self.targets.iter().map(|staged| staged.table.clone());
-        for table in targets.chain(self.sources()) {
-            table.settle()?;
-            self.check_reads(&table, &*table.snapshot()?)?;
-        }
-        self.targets
-            .iter()
-            .try_for_each(|staged| Self::check_definition(staged, &*staged.table.snapshot()?))
-    }
-
-    fn plan<'p>(&self, staged: &'p Staged, drafts: &Drafts<'_>) -> Result<Planned<'p>> {
+    fn plan<'p>(&self, staged: &'p StagedWrites, drafts: &Drafts<'_>) -> Result<TableChange<'p>> {
         let table = &staged.table;
         let latest = || {
             let manifest = staged.defined(table.snapshot()?);
@@ -239,48 +123,7 @@ impl<'c> Commit<'c> {
             staged.change(&self.maintenance(table)?, drafts, cut_from.as_ref())?;
         // Rows that come with other changes cannot be moved after a reader on their own.
         change.is_dependent = !self.reads.borrow().is_empty() || self.targets.len() > 1;
-        Ok(Planned { staged, cut_from, change: (change, rows) })
-    }
-
-    /// Whether a planned change is to be committed after this manifest.
-    fn holds(&self, planned: &Planned<'_>, latest: &Manifest, change: &Change) -> Result<bool> {
-        let Planned { staged, cut_from, .. } = planned;
-        Self::check_definition(staged, latest)?;
-        self.check_reads(&staged.table, latest)?;
-        if let Some((cleared, snapshot)) = staged.cleared.as_ref().zip(cut_from.as_ref()) {
-            cleared.claim(snapshot.layout()).check(latest, change)?;
-        }
-        let earlier = staged.request.as_ref().map(|(request, _)| earlier_rows(request, latest));
-        Ok(earlier.transpose()?.flatten().is_none())
-    }
-
-    /// Makes a joint commit. The outer error comes before the catalog is asked, so nothing has been
-    /// committed. The inner result says whether the catalog did commit.
-    fn commit_jointly(&self, changes: &[Planned<'_>]) -> Result<Result<bool>> {
-        let mut joint = JointCommit::begin(self.store)?;
-        for planned in changes {
-            let holds = |latest: &Manifest, change: &Change| self.holds(planned, latest, change);
-            let (change, rows) = planned.change.clone();
-            if !joint.intend(&planned.staged.table, change, rows, holds)? {
-                return Ok(Ok(false));
-            }
-        }
-        for table in self.sources() {
-            self.check_reads(&table, &*joint.look_at(&table)?.ok_or_else(crowded)?)?;
-        }
-        let grace = |folder: &str| {
-            let snapshot = self
-                .maintenance(&self.store.table(folder))
-                .and_then(|maintenance| maintenance.snapshot());
-            snapshot.map_or(USUAL_GRACE, |snapshot| snapshot.layout().settings.grace)
-        };
-        Ok(joint.decide(|catalog| self.entries(catalog), grace).and_then(
-            |decision| match decision {
-                Decision::Committed => Ok(true),
-                Decision::Withdrawn => Ok(false),
-                Decision::Overtaken => Err(crowded()),
-            },
-        ))
+        Ok(TableChange { staged, cut_from, change: (change, rows) })
     }
 
     /// Tries once to commit, and returns whether it did.
@@ -296,7 +139,7 @@ impl<'c> Commit<'c> {
                 let holds = |latest: &Manifest, change: &Change| self.holds(only, latest, change);
                 table.commit(&Drafts::new(table), only.change.clone(), holds)
             }
-            changes => self.commit_jointly(changes)?,
+            changes => self.intend(changes)?.map_or(Ok(false), |intended| self.decide(intended)),
         };
         if committed.as_ref().map_or_else(may_have_committed, |is_committed| *is_committed) {
             for (planned, drafts) in changes.iter().zip(drafts) {
@@ -353,10 +196,10 @@ impl<'c> Commit<'c> {
     }
 
     /// Commits the transaction, and then runs any maintenance that follows it. Returns any notices.
-    pub fn run(mut self) -> Result<Vec<String>> {
+    fn run(mut self) -> Result<Vec<String>> {
         let work = self.work;
         let created = work.created();
-        let filled: Vec<&Staged> =
+        let filled: Vec<&StagedWrites> =
             created.iter().filter_map(|folder| work.tables.get(*folder)).collect();
         for staged in &filled {
             let table = &staged.table;

@@ -1,0 +1,76 @@
+//! What a transaction has written to one table, and has yet to commit.
+//!
+//! Its new rows are a small table of their own, whose ordinals count from 0. So they can be put
+//! after whatever the table holds by the time of a read, or of the commit.
+
+use std::sync::{Arc, Mutex};
+
+use thence_store::{Definition, Manifest, Report, Table};
+
+use super::cleared::Cleared;
+
+#[derive(Clone)]
+pub(crate) struct Redefinition {
+    /// The committed definition that `after` was made from.
+    pub before: Arc<Definition>,
+    pub after: Arc<Definition>,
+}
+
+/// A committed manifest, and the same without the rows that are overwritten.
+type Remainder = (Arc<Manifest>, Arc<Manifest>);
+
+#[derive(Clone)]
+pub(crate) struct StagedWrites {
+    pub table: Arc<Table>,
+    pub redefinition: Option<Redefinition>,
+    /// The committed rows that the transaction overwrites.
+    pub cleared: Option<Cleared>,
+    pub report: Option<Report>,
+    /// The new rows. This manifest's log follows its segments, and has one set of columns.
+    pub rows: Arc<Manifest>,
+    /// As in [`Manifest::requests`].
+    pub request: Option<(Arc<str>, u64)>,
+    pub last_remainder: Arc<Mutex<Option<Remainder>>>,
+}
+
+impl StagedWrites {
+    pub fn new(table: Arc<Table>) -> Self {
+        Self {
+            table,
+            redefinition: None,
+            cleared: None,
+            report: None,
+            rows: Arc::default(),
+            request: None,
+            last_remainder: Arc::default(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.redefinition.is_none() && self.cleared.is_none() && !self.has_rows()
+    }
+
+    pub fn has_rows(&self) -> bool {
+        self.rows.all().next().is_some()
+    }
+
+    /// Whether no committed row is left in the table.
+    pub fn hides_all(&self) -> bool {
+        matches!(self.cleared, Some(Cleared::All))
+    }
+
+    /// Stages a new definition. `before` is the definition as the transaction saw it.
+    pub fn redefine(&mut self, before: Arc<Definition>, after: Definition) {
+        let before = self.redefinition.take().map_or(before, |earlier| earlier.before);
+        self.redefinition = Some(Redefinition { before, after: Arc::new(after) });
+        self.last_remainder = Arc::default();
+    }
+
+    /// Returns a committed manifest with any staged definition in place of its own.
+    pub fn defined(&self, mut manifest: Arc<Manifest>) -> Arc<Manifest> {
+        if let Some(Redefinition { after, .. }) = &self.redefinition {
+            Arc::make_mut(&mut manifest).definition = after.clone();
+        }
+        manifest
+    }
+}
