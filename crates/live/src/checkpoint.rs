@@ -23,6 +23,7 @@ use std::{fs, io};
 use thence_error::{Error, ErrorKind, Result};
 use thence_storage::{Location, Mirror, Scratch, is_conflict};
 
+use crate::per_output::PerOutput;
 use crate::state::{Restoring, Saving, sealed};
 
 pub const JOB: &str = "job";
@@ -30,7 +31,8 @@ pub const STATE: &str = "state";
 pub const NEXT: &str = "state.next";
 /// The names of the spool files, which hold the results, the late rows and the rejected rows when
 /// their outputs cannot be appended to.
-pub const SPOOLS: [&str; 3] = ["rows", "late-rows", "bad-rows"];
+pub const SPOOLS: PerOutput<&str> =
+    PerOutput { results: "rows", late: "late-rows", rejected: "bad-rows" };
 
 /// The folder's lock file, and the id of the process that locked it.
 struct Lock(File, u32);
@@ -43,6 +45,14 @@ impl Drop for Lock {
             _ = self.0.unlock();
         }
     }
+}
+
+/// Who may enter a new checkpoint folder, which holds rows of the input and the output.
+#[derive(Clone, Copy)]
+pub enum FolderAccess {
+    OwnerOnly,
+    /// The folder has the permissions of the database that it is in.
+    LikeDatabase,
 }
 
 enum CheckpointLocation {
@@ -83,12 +93,10 @@ fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 impl Folder {
-    /// Opens the folder, creating and locking it if it is local. With `is_private`, only its owner
-    /// may enter a new folder, since it holds rows of the input and the output. Otherwise it has
-    /// the permissions of the database that it is in.
-    pub fn open(path: &Path, is_private: bool, temp_dir: &Path) -> Result<Self> {
+    /// Opens the folder, creating and locking it if it is local.
+    pub fn open(path: &Path, access: FolderAccess, temp_dir: &Path) -> Result<Self> {
         if let Location::S3(url) = Location::new(path) {
-            let mirror = Mirror::open(&url, SPOOLS, Scratch::new(temp_dir)?)
+            let mirror = Mirror::open(&url, SPOOLS.into_array(), Scratch::new(temp_dir)?)
                 .map_err(failed("open the checkpoint folder", path))?;
             return Ok(Self {
                 path: path.to_owned(),
@@ -98,7 +106,10 @@ impl Folder {
         }
         let open = || {
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            let mode = if is_private { 0o700 } else { 0o777 };
+            let mode = match access {
+                FolderAccess::OwnerOnly => 0o700,
+                FolderAccess::LikeDatabase => 0o777,
+            };
             fs::DirBuilder::new().recursive(true).mode(mode).create(path)?;
             sync_folder(path.parent().unwrap_or(path))?;
             File::create(path.join("lock"))
@@ -117,10 +128,10 @@ impl Folder {
 
     /// Returns the local folder of the [`SPOOLS`]. For a checkpoint in S3, first downloads at least
     /// `lengths` bytes of them.
-    pub fn spools(&self, lengths: [u64; 3]) -> Result<&Path> {
+    pub fn spools(&self, lengths: PerOutput<u64>) -> Result<&Path> {
         let Some(mirror) = self.mirror() else { return Ok(&self.path) };
         mirror
-            .fetch(lengths)
+            .fetch(lengths.into_array())
             .map(|()| mirror.local.root())
             .map_err(failed("read the checkpoint", &self.path))
     }
@@ -183,26 +194,27 @@ impl Folder {
             .map_err(failed("write the checkpoint", &self.path))
     }
 
-    /// Promotes [`NEXT`] to [`STATE`] if its Kafka transaction `is_committed`, and otherwise
-    /// removes it.
-    pub fn decide(&self, is_committed: bool) -> Result<()> {
+    /// Promotes [`NEXT`] to [`STATE`], once its Kafka transaction is committed.
+    pub fn promote_next(&self) -> Result<()> {
         let next = self.path.join(NEXT);
-        if let Some(mirror) = self.mirror() {
-            let kept = if is_committed {
-                mirror.read(NEXT).and_then(|state| mirror.write(STATE, state, [0; 3]))
-            } else {
-                Ok(())
-            };
-            return kept
-                .and_then(|()| mirror.remove(NEXT))
-                .map_err(failed("write the checkpoint", &next));
+        match self.mirror() {
+            Some(mirror) => mirror
+                .read(NEXT)
+                .and_then(|state| mirror.write(STATE, state, [0; 3]))
+                .and_then(|()| mirror.remove(NEXT)),
+            None => fs::rename(&next, self.path.join(STATE)).and_then(|()| sync_folder(&self.path)),
         }
-        let done = if is_committed {
-            fs::rename(&next, self.path.join(STATE))
-        } else {
-            fs::remove_file(&next)
-        };
-        done.and_then(|()| sync_folder(&self.path)).map_err(failed("write the checkpoint", &next))
+        .map_err(failed("write the checkpoint", &next))
+    }
+
+    /// Removes [`NEXT`], whose Kafka transaction was not committed.
+    pub fn discard_next(&self) -> Result<()> {
+        let next = self.path.join(NEXT);
+        match self.mirror() {
+            Some(mirror) => mirror.remove(NEXT),
+            None => fs::remove_file(&next).and_then(|()| sync_folder(&self.path)),
+        }
+        .map_err(failed("write the checkpoint", &next))
     }
 }
 

@@ -13,6 +13,7 @@ use crate::chunk::Chunk;
 use crate::identity::{Description, InputKind};
 use crate::operators::sequence::Sequence;
 use crate::operators::{Lane, each};
+use crate::per_output::PerOutput;
 use crate::report::Report;
 use crate::sinks::Written;
 use crate::state::{Restoring, Saving, Version, checkpoint_mismatch};
@@ -22,15 +23,17 @@ use crate::state::{Restoring, Saving, Version, checkpoint_mismatch};
 pub struct Header {
     pub report: Report,
     /// How much has been written of the results, the late rows and the rejected rows.
-    pub written: [Written; 3],
+    pub written: PerOutput<Written>,
     /// The partition and the offset of the last message that a Kafka sink sent.
     pub last_message: [i64; 2],
     /// The number of partitions of each source.
     pub lanes: Vec<usize>,
     /// The name and type of every column of the sources.
     pub types: Vec<String>,
-    /// The file names of the late rows and the rejected rows.
-    pub sides: [String; 2],
+    /// The file name of the late rows, or empty if they are not kept.
+    pub late_file: String,
+    /// The file name of the rejected rows, or empty if they are not kept.
+    pub rejects_file: String,
     pub job: Description,
     pub extras: Extras,
 }
@@ -79,12 +82,12 @@ impl Header {
         let mut saving = Saving::default();
         let Report { read, written, late, rejected, has_ended } = self.report;
         let counts = [read, written, late, rejected, has_ended.into()].into_iter();
-        saving.numbers(counts.chain(self.lengths()).map(|count| count as i64));
+        saving.numbers(counts.chain(self.lengths().into_array()).map(|count| count as i64));
         saving.numbers(self.last_message);
         saving.numbers(self.lanes.iter().map(|&count| count as i64));
         saving.texts(&self.types);
-        saving.texts(&self.sides);
-        let sums = self.written.map(|written| written.sum);
+        saving.texts([&self.late_file, &self.rejects_file]);
+        let sums = self.written.map(|written| written.sum).into_array();
         let appendix = Appendix { job: self.job.clone(), sums, extras: self.extras.clone() };
         let appendix = serde_json::to_string(&appendix);
         saving
@@ -103,7 +106,7 @@ impl Header {
         Ok(saving)
     }
 
-    pub fn lengths(&self) -> [u64; 3] {
+    pub fn lengths(&self) -> PerOutput<u64> {
         self.written.map(|written| written.length)
     }
 
@@ -115,8 +118,11 @@ impl Header {
         self.extras =
             Extras { has_legacy_types: self.extras.has_legacy_types, ..before.extras.clone() };
         // A file of late or rejected rows begins empty if its name has changed.
-        for side in (0..2).filter(|&side| before.sides[side] != self.sides[side]) {
-            self.written[1 + side] = Written::default();
+        if before.late_file != self.late_file {
+            self.written.late = Written::default();
+        }
+        if before.rejects_file != self.rejects_file {
+            self.written.rejected = Written::default();
         }
     }
 }
@@ -133,13 +139,19 @@ impl Saved {
     pub fn restore(mut restoring: Restoring) -> Result<Self> {
         let [read, written, late, rejected, has_ended, lengths @ ..] =
             restoring.numbers::<8>()?.map(|count| count as u64);
+        let last_message = restoring.numbers()?;
+        let lanes = restoring.list()?.into_iter().map(|count| count as usize).collect();
+        let types = restoring.texts()?;
+        let [late_file, rejects_file] =
+            restoring.texts()?.try_into().map_err(|_| checkpoint_mismatch())?;
         let mut header = Header {
             report: Report { read, written, late, rejected, has_ended: has_ended != 0 },
-            written: lengths.map(|length| Written { length, sum: None }),
-            last_message: restoring.numbers()?,
-            lanes: restoring.list()?.into_iter().map(|count| count as usize).collect(),
-            types: restoring.texts()?,
-            sides: restoring.texts()?.try_into().map_err(|_| checkpoint_mismatch())?,
+            written: PerOutput::from_array(lengths).map(|length| Written { length, sum: None }),
+            last_message,
+            lanes,
+            types,
+            late_file,
+            rejects_file,
             ..Header::default()
         };
         let mut layout = Vec::new();
@@ -148,7 +160,8 @@ impl Saved {
             let Appendix { job, sums, extras } = appendix.map_err(|_| checkpoint_mismatch())?;
             header.job = job;
             header.extras = extras;
-            header.written.iter_mut().zip(sums).for_each(|(written, sum)| written.sum = sum);
+            let PerOutput { results, late, rejected } = &mut header.written;
+            [results.sum, late.sum, rejected.sum] = sums;
             layout = restoring.list()?.as_chunks().0.to_vec();
         }
         Ok(Self { header, operators: restoring, layout })

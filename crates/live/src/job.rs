@@ -19,7 +19,7 @@ use thence_parser::Statement;
 use thence_runtime::retry;
 use thence_store::Table;
 
-use crate::checkpoint::{Folder, JOB, NEXT, STATE};
+use crate::checkpoint::{Folder, FolderAccess, JOB, NEXT, STATE};
 use crate::chunk::Chunk;
 use crate::header::{Header, Saved};
 use crate::identity::{Description, Loads, now, resolved};
@@ -27,20 +27,21 @@ use crate::notify::Notify;
 use crate::operators::watermark::Idleness;
 use crate::operators::{Lane, StreamContext};
 use crate::options::Options;
-use crate::outputs::{Outputs, RETRACT, Results};
+use crate::outputs::{OutputCheckpoint, Outputs, RETRACT, Results};
 use crate::planner::{Found, Planner};
 use crate::report::Report;
 use crate::run::Run;
 use crate::shard::Shard;
-use crate::sinks::{Committed, Output, TableSink, TopicSink};
-use crate::sources::{Heads, wakeup_channel};
+use crate::sinks::{CheckpointedJob, Committed, Output, TableSink, TopicSink};
+use crate::sources::{Heads, KeptRows, wakeup_channel};
 use crate::state::{Restoring, Saving, Version, checkpoint_mismatch};
 use crate::succession::{Earlier, Inheritance, Successor};
 use crate::topic_address::Address;
 
-/// The default times between checkpoints, and between commits to a table, whose rows are invisible
-/// until they are committed.
-const INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(200)];
+/// The default time between checkpoints.
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
+/// The default time between commits to a table, whose rows are invisible until they are committed.
+const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A query that runs as a stream, and resumes from its checkpoint if it has one.
 pub struct StreamJob {
@@ -149,7 +150,9 @@ impl StreamJob {
     }
 
     fn open(&mut self, path: &Path, session: &Session) -> Result<()> {
-        let folder = Folder::open(path, self.key.is_none(), &session.resources().temp_dir)?;
+        let access =
+            if self.key.is_none() { FolderAccess::OwnerOnly } else { FolderAccess::LikeDatabase };
+        let folder = Folder::open(path, access, &session.resources().temp_dir)?;
         if let Some(mut saved) = folder.read(JOB)? {
             let [hash, name] = saved.texts()?.try_into().map_err(|_| checkpoint_mismatch())?;
             let paths = saved.texts()?;
@@ -261,10 +264,15 @@ impl StreamJob {
     }
 
     /// Records this job as the owner of the checkpoint folder, and returns the job's name. Fails if
-    /// the folder belongs to another job, unless this one `is_heir` to a state in the table.
-    fn claim(&mut self, hash: &str, has_table: bool, is_heir: bool) -> Result<Option<String>> {
+    /// the folder belongs to another job, unless this one resumes a state `saved` in its `table`.
+    fn claim(
+        &mut self,
+        hash: &str,
+        table: Option<&TableSink>,
+        saved: Option<&Saved>,
+    ) -> Result<Option<String>> {
         let Some(folder) = &mut self.folder else { return Ok(None) };
-        let is_free = is_heir || self.key.is_some() || !folder.has_state();
+        let is_free = saved.is_some() || self.key.is_some() || !folder.has_state();
         if !is_free && self.owner.as_ref().is_some_and(|owner| owner.hash != hash) {
             let message =
                 "the checkpoint belongs to another query, or to one with other sources or outputs";
@@ -283,7 +291,7 @@ impl StreamJob {
             saving.texts(owner.heads.keys());
             saving.batches([record(vec![bytes], owner.heads.len())?]);
             folder.write(JOB, saving, Vec::new())?;
-            if has_table {
+            if table.is_some() {
                 folder.write(STATE, Saving::default(), Vec::new())?;
             }
             folder.settle()?;
@@ -310,7 +318,11 @@ impl StreamJob {
                     "if they were, rename {NEXT} to {STATE} in this folder, and otherwise remove it"
                 ))
             })?;
-            folder.decide(is_committed)?;
+            if is_committed {
+                folder.promote_next()?;
+            } else {
+                folder.discard_next()?;
+            }
         }
         folder.read(STATE)?.map(Saved::restore).transpose()
     }
@@ -404,8 +416,8 @@ impl StreamJob {
         };
         let mut notices: Vec<Message> = notices.into_iter().map(Message::from).collect();
         self.has_planned = true;
-        let sides = [&options.late_file, &options.rejects];
-        let interval = options.interval.unwrap_or(INTERVALS[usize::from(table.is_some())]);
+        let default_interval = if table.is_some() { COMMIT_INTERVAL } else { CHECKPOINT_INTERVAL };
+        let interval = options.interval.unwrap_or(default_interval);
         let target = match (&table, &options.output) {
             (Some(table), _) => table.table().folder.clone(),
             (_, Output::Write(file)) => {
@@ -413,7 +425,9 @@ impl StreamJob {
             }
             (_, Output::Topic(url, _)) => Address::parse(url)?.topic,
         };
-        sides.into_iter().flatten().try_for_each(|file| sql.refuse_overwriting_input(file))?;
+        for file in options.late_file.iter().chain(&options.rejects) {
+            sql.refuse_overwriting_input(file)?;
+        }
         let words = session.describe(statement)?;
         let hash = self.hash(&words, &target);
         let mut saved = table.as_mut().map_or(Ok(None), |table| self.saved_in(table, &hash))?;
@@ -427,7 +441,10 @@ impl StreamJob {
             sql: &sql,
             heads: &self.heads,
             waker: &waker,
-            keeps: (sides[0].is_some(), sides[1].is_some()),
+            keeps: KeptRows {
+                late: options.late_file.is_some(),
+                rejected: options.rejects.is_some(),
+            },
             is_resuming,
             found: Found::default(),
             shard: options.shard.map(|share| Shard::new(share, &plan)).transpose()?,
@@ -445,7 +462,8 @@ impl StreamJob {
         let mut header = Header {
             lanes: found.lanes.clone(),
             types: found.columns.iter().map(spell).collect(),
-            sides: sides.map(|file| file.as_ref().map_or(String::new(), known_as)),
+            late_file: options.late_file.as_ref().map_or(String::new(), known_as),
+            rejects_file: options.rejects.as_ref().map_or(String::new(), known_as),
             job: self.describe(statement, hash.clone(), table.as_ref(), &found),
             ..Header::default()
         };
@@ -478,14 +496,14 @@ impl StreamJob {
             notices.push(message!("the query has changed, and goes on from where it was; to read its input from the start, give {} an empty folder", Setting::Checkpoint));
         }
 
-        let name = self.claim(&hash, table.is_some(), saved.is_some())?;
+        let name = self.claim(&hash, table.as_ref(), saved.as_ref())?;
         if let Some((table, key)) = table.as_mut().zip(self.table_key())
             && !is_resuming
             && table.claim(key)?
         {
             return Err(plan_again("another process has run the job meanwhile"));
         }
-        let job = name.as_deref().map(|name| (name, is_resuming));
+        let job = name.as_deref().map(|name| CheckpointedJob { name, has_run: is_resuming });
         let topic = Outputs::topic(&options.output, &schema, job, interval, &self.heads)?;
         if table.is_none() {
             saved = self.recover(topic.as_ref())?;
@@ -511,8 +529,10 @@ impl StreamJob {
         let mut outputs = Outputs::open(
             &options,
             results.or(topic.map(|topic| Results::Topic(topic.into()))),
-            (schema.clone(), &found.columns),
-            (&sql.pool().resources.temp_dir, spools.map(|folder| (folder, committed))),
+            schema.clone(),
+            &found.columns,
+            &sql.pool().resources.temp_dir,
+            spools.map(|spools| OutputCheckpoint { spools, committed }),
         )?;
         for chunk in waiting {
             if chunk.columns.len() != schema.fields().len() {
@@ -534,7 +554,7 @@ impl StreamJob {
             idleness,
             read: 0,
             late: 0,
-            kept: sides[0].as_ref().map(|_| Vec::new()),
+            kept: options.late_file.as_ref().map(|_| Vec::new()),
             rejected: Default::default(),
             notices: found.notices.into_iter().chain(notices).collect(),
         };

@@ -80,7 +80,8 @@ impl Address {
     pub fn partitions<C: AsRef<Reporter> + ClientContext>(
         &self,
         client: &Client<C>,
-        (patience, stop): (Option<Duration>, &AtomicBool),
+        patience: Option<Duration>,
+        stop: &AtomicBool,
         serve: impl Fn(),
     ) -> Result<usize> {
         let started = Instant::now();

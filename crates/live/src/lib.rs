@@ -34,6 +34,7 @@ mod operators;
 mod options;
 mod origin;
 mod outputs;
+mod per_output;
 mod planner;
 mod report;
 mod request;

@@ -10,12 +10,16 @@ use thence_error::Result;
 use thence_exec::Rejected;
 use thence_files::output::{WriteOptions, to_text};
 
+use crate::checkpoint::SPOOLS;
 use crate::chunk::Chunk;
 use crate::operators::StreamContext;
 use crate::options::Options;
 use crate::origin::EXTRA_COLUMNS;
+use crate::per_output::PerOutput;
 use crate::sinks;
-use crate::sinks::{Committed, Output, Sink, SinkContext, TableSink, TopicSink, Written, named};
+use crate::sinks::{
+    CheckpointedJob, Committed, Output, Sink, SinkContext, TableSink, TopicSink, Written, named,
+};
 use crate::sources::Heads;
 
 /// The column that is true in a row that withdraws an earlier one.
@@ -25,6 +29,14 @@ pub enum Results {
     Sink(Box<dyn Sink>),
     Topic(Box<TopicSink>),
     Table(Box<TableSink>),
+}
+
+/// What a job's checkpoint holds of its outputs.
+#[derive(Clone, Copy)]
+pub struct OutputCheckpoint<'c> {
+    /// The local folder of the [`SPOOLS`].
+    pub spools: &'c Path,
+    pub committed: PerOutput<Committed>,
 }
 
 pub struct Outputs {
@@ -64,41 +76,53 @@ impl Outputs {
     pub fn topic(
         output: &Output,
         schema: &SchemaRef,
-        job: Option<(&str, bool)>,
+        job: Option<CheckpointedJob<'_>>,
         interval: std::time::Duration,
         heads: &Heads,
     ) -> Result<Option<TopicSink>> {
         let Output::Topic(url, format) = output else { return Ok(None) };
-        TopicSink::open((url, *format), schema, job, interval, heads).map(Some)
+        TopicSink::open(url, *format, schema, job, interval, heads).map(Some)
     }
 
     /// Opens the outputs. `opened` is a topic or table sink that the caller has opened already.
-    /// `checkpoint` has the folder of the spools, and what is committed of each output.
+    /// `sources` has the columns of all the sources.
     pub fn open(
         options: &Options,
         opened: Option<Results>,
-        (schema, sources): (SchemaRef, &[Field]),
-        (temp_dir, checkpoint): (&Path, Option<(&Path, [Committed; 3])>),
+        schema: SchemaRef,
+        sources: &[Field],
+        temp_dir: &Path,
+        checkpoint: Option<OutputCheckpoint<'_>>,
     ) -> Result<Self> {
-        let open = |index: usize, options: &WriteOptions, schema: &SchemaRef| {
-            let checkpoint = checkpoint.map(|(folder, committed)| {
-                (folder.join(crate::checkpoint::SPOOLS[index]), committed[index])
-            });
-            sinks::open(options, schema, SinkContext { temp_dir, checkpoint })
-        };
+        let committed = checkpoint.map(|checkpoint| checkpoint.committed).unwrap_or_default();
+        let open =
+            |spool: &str, committed: Committed, options: &WriteOptions, schema: &SchemaRef| {
+                let checkpoint =
+                    checkpoint.map(|checkpoint| (checkpoint.spools.join(spool), committed));
+                sinks::open(options, schema, SinkContext { temp_dir, checkpoint })
+            };
         let results = match (opened, &options.output) {
-            (None, Output::Write(write_options)) => Results::Sink(open(0, write_options, &schema)?),
+            (None, Output::Write(write_options)) => {
+                Results::Sink(open(SPOOLS.results, committed.results, write_options, &schema)?)
+            }
             (opened, _) => opened.expect("the caller has opened it"),
         };
         let late = options
             .late_file
             .as_ref()
-            .map(|late_file| open(1, late_file, &late_schema(sources)))
+            .map(|late_file| open(SPOOLS.late, committed.late, late_file, &late_schema(sources)))
             .transpose()?;
         let rejects = options
             .rejects
             .as_ref()
-            .map(|rejects_file| open(2, rejects_file, Rejected::default().batch()?.schema_ref()))
+            .map(|rejects_file| {
+                open(
+                    SPOOLS.rejected,
+                    committed.rejected,
+                    rejects_file,
+                    Rejected::default().batch()?.schema_ref(),
+                )
+            })
             .transpose()?;
         Ok(Self { results, schema, late: late.map(|sink| (sink, late_schema(sources))), rejects })
     }
@@ -153,7 +177,7 @@ impl Outputs {
     }
 
     /// Returns how much each output has written, and the files to sync before a checkpoint says so.
-    pub fn mark(&mut self) -> Result<([Written; 3], Vec<File>)> {
+    pub fn mark(&mut self) -> Result<(PerOutput<Written>, Vec<File>)> {
         let mut written_by_output = [Written::default(); 3];
         let mut files = Vec::new();
         for (written, sink) in written_by_output.iter_mut().zip(self.sinks()) {
@@ -161,7 +185,7 @@ impl Outputs {
             (*written, file) = sink.map_or(Ok(Default::default()), Sink::mark)?;
             files.extend(file);
         }
-        Ok((written_by_output, files))
+        Ok((PerOutput::from_array(written_by_output), files))
     }
 
     /// The Kafka sink, if it has rows to commit.

@@ -16,7 +16,9 @@ use crate::header::Header;
 use crate::identity::start_again;
 use crate::operators::{Lane, Pulled, StreamContext, each};
 use crate::outputs::Outputs;
+use crate::per_output::PerOutput;
 use crate::report::Report;
+use crate::sinks::InputStatus;
 use crate::sources::{Heads, Topics, Wakeups};
 
 /// How often an idle job wakes to check for a signal or a time-out.
@@ -89,7 +91,9 @@ impl Run<'_> {
             })?;
         }
         // From here on, a crash may leave rows past the checkpoint.
-        if std::mem::take(&mut self.header.extras.is_last) && self.header.lengths() != [0; 3] {
+        if std::mem::take(&mut self.header.extras.is_last)
+            && self.header.lengths() != PerOutput::default()
+        {
             self.checkpoint()?;
             self.folder.iter_mut().try_for_each(|folder| folder.settle())?;
         }
@@ -140,14 +144,16 @@ impl Run<'_> {
                     self.outputs.write(chunk)?;
                 }
                 Ok(Pulled::Waiting) => {
-                    self.publish(!has_news)?;
+                    if !has_news {
+                        self.publish()?;
+                    }
                     self.wakeups.wait(NAP);
                 }
                 Ok(Pulled::End) => {
                     report.has_ended |= !is_stopped;
                     self.header.extras.is_last = true;
                     self.checkpoint()?;
-                    self.publish(true)?;
+                    self.publish()?;
                     return self.folder.as_mut().map_or(Ok(()), |folder| folder.settle());
                 }
                 // A source has seen the signal first, and left its pull half done.
@@ -172,7 +178,7 @@ impl Run<'_> {
             if is_expiring || (is_free && has_news && self.cx.now >= due) {
                 let started = Instant::now();
                 self.checkpoint()?;
-                self.publish(true)?;
+                self.publish()?;
                 // A table's rows are written by its commit and should show promptly, so the cost of
                 // the commit does not lengthen the pause.
                 let pause = if interval.is_zero() || self.outputs.table().is_some() {
@@ -195,9 +201,9 @@ impl Run<'_> {
         Ok(bytes)
     }
 
-    /// Updates the shared status, but only if `is_committed`, so that it counts no uncommitted row.
-    fn publish(&mut self, is_committed: bool) -> Result<()> {
-        let Some(status) = self.status.as_ref().filter(|_| is_committed) else { return Ok(()) };
+    /// Updates the shared status. Call it only when every row that it counts is committed.
+    fn publish(&mut self) -> Result<()> {
+        let Some(status) = &self.status else { return Ok(()) };
         let mut lag = None;
         let Report { read, written, late, rejected, .. } = self.header.report;
         let mut marks = Vec::new();
@@ -227,20 +233,23 @@ impl Run<'_> {
             self.header.extras.topic_id = topic.id();
         }
         let saving = self.header.save(self.folder.is_some().then_some(&mut self.root))?;
-        let has_ended = self.header.report.has_ended;
+        let input =
+            if self.header.report.has_ended { InputStatus::Ended } else { InputStatus::Open };
         if let Some(table) = self.outputs.table() {
             self.folder.iter().try_for_each(|folder| folder.secure(&files))?;
-            self.cx.notices.extend(table.commit(saving, has_ended)?.map(Message::from));
+            self.cx.notices.extend(table.commit(saving, input)?.map(Message::from));
             return Ok(());
         }
-        let (Some(folder), topic) = (self.folder.as_mut(), self.outputs.transaction()) else {
+        let Some(folder) = self.folder.as_mut() else {
             return Ok(());
         };
-        let Some(topic) = topic else { return folder.write(STATE, saving, files) };
+        let Some(topic) = self.outputs.transaction() else {
+            return folder.write(STATE, saving, files);
+        };
         folder.write(NEXT, saving, files)?;
         folder.settle()?;
         topic.commit()?;
-        folder.decide(true)
+        folder.promote_next()
     }
 }
 

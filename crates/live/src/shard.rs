@@ -270,8 +270,10 @@ impl Shard {
     pub fn guarded(
         &self,
         input: Lane,
-        (file, columns): (&FileTable, &[usize]),
-        (partition, count): (usize, usize),
+        file: &FileTable,
+        columns: &[usize],
+        partition: usize,
+        count: usize,
     ) -> Lane {
         let column_index = |name: &String| {
             columns

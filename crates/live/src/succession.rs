@@ -19,7 +19,7 @@ use crate::identity::{
     Description, Input, InputKind, Ledger, Sighting, Taken, first_format_marks, is_pattern,
     relocated, resolved, sight, start_again,
 };
-use crate::sources::{Decoder, values_of_row};
+use crate::sources::{Decoder, KeptRows, values_of_row};
 use crate::state::{Restoring, Version};
 
 /// A stream that has committed to the table.
@@ -173,9 +173,10 @@ impl<'s> Successor<'s> {
         {
             return Ok(false);
         }
-        let ([input], [1]) = (&self.job.inputs[..], &saved.header.lanes[..]) else {
+        let [input] = &self.job.inputs[..] else { return Ok(true) };
+        if saved.header.lanes != [1] {
             return Ok(true);
-        };
+        }
         let [file] = &input.files[..] else { return Ok(true) };
         let mut source = saved.operators.last(2);
         if source.has_texts_next() {
@@ -189,8 +190,14 @@ impl<'s> Successor<'s> {
         let Ok(last) = serde_json::from_str::<Vec<String>>(&last) else { return Ok(true) };
         let pool = self.sql.pool();
         let columns = (0..file.schema.fields().len()).collect();
-        let size = (pool.resources.part_bytes, Default::default());
-        let decoder = Decoder::new(file.clone(), columns, (false, true), size)?;
+        let keeps = KeptRows { late: false, rejected: true };
+        let decoder = Decoder::new(
+            file.clone(),
+            columns,
+            keeps,
+            pool.resources.part_bytes,
+            Default::default(),
+        )?;
         Ok(match values_of_row(&decoder, pool, taken.rows)? {
             Some(row) => last.iter().all(|value| row.contains(value)),
             None => file.is_live(),

@@ -63,6 +63,16 @@ struct Matcher<'m> {
     matched: Matched,
 }
 
+/// How a source's root folder relates to the one in its ledger.
+#[derive(Clone, Copy, PartialEq)]
+enum RootChange {
+    SameFolder,
+    /// Another folder has taken its path.
+    Replaced,
+    /// It is another folder, at another path.
+    Copied,
+}
+
 /// Brings the ledger up to date with a listing, except that it adds no new file.
 pub fn reconcile(
     ledger: &mut Ledger,
@@ -72,8 +82,13 @@ pub fn reconcile(
     resources: &Resources,
 ) -> Result<Matched> {
     // In a copy of the folder every node is new, and the old ones are the original's files.
-    let is_copy = root.node != ledger.root().node;
-    let may_search = !is_copy || root.path == ledger.root().path;
+    let change = if root.node == ledger.root().node {
+        RootChange::SameFolder
+    } else if root.path == ledger.root().path {
+        RootChange::Replaced
+    } else {
+        RootChange::Copied
+    };
     ledger.rebase(&root);
     let mut matcher = Matcher {
         unmatched: ledger.records().keys().copied().collect(),
@@ -92,12 +107,12 @@ pub fn reconcile(
     };
     matcher.by_path(|record, file| record.stamp.node == file.stamp.node && record.is_present())?;
     matcher.by_node()?;
-    if is_copy {
+    if change != RootChange::SameFolder {
         matcher.by_path(|_, _| true)?;
         matcher.by_key(|path, _| path.file_name().map(ToOwned::to_owned))?;
         matcher.by_content(|_, _| true)?;
     }
-    matcher.unlisted(is_copy, may_search)?;
+    matcher.unlisted(change)?;
     matcher.by_path(|_, _| true)?;
     matcher.copies()?;
     let matched = matcher.finish()?;
@@ -282,7 +297,9 @@ impl Matcher<'_> {
     }
 
     /// Finds the files that still exist outside the listing.
-    fn unlisted(&mut self, is_copy: bool, may_search: bool) -> Result<()> {
+    fn unlisted(&mut self, change: RootChange) -> Result<()> {
+        let is_copy = change != RootChange::SameFolder;
+        let may_search = change != RootChange::Copied;
         let mut missing = Vec::new();
         for id in self.unmatched(Record::is_present) {
             let Record { path, whereabouts, stamp, .. } = self.record(id).clone();

@@ -97,7 +97,8 @@ impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
     pub fn lane(
         sides: [Lane; 2],
         plan: Piecewise,
-        (floor, is_right_endless): (Floor, bool),
+        floor: Floor,
+        is_right_endless: bool,
         versions: V,
     ) -> Result<Lane> {
         let terms = Terms { as_of: V::times(&plan).plan(TickWidth::Narrow)?, plan };

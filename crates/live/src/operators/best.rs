@@ -111,10 +111,10 @@ impl<T: Tick> Best<T> {
     }
 
     /// Rebuilds the state without the keys whose best row is too old for any left row from `at` on.
-    /// Unless memory `is_short`, this is done only if most keys have expired.
-    fn expire(&mut self, won: RecordBatch, at: T, join: &Terms, is_short: bool) -> Result<()> {
+    /// This is done only if more than `max_expired` keys have expired.
+    fn expire(&mut self, won: RecordBatch, at: T, join: &Terms, max_expired: usize) -> Result<()> {
         let is_fresh = join.fresh(Self::times(&join.plan), &won, at)?;
-        if is_fresh.false_count() > if is_short { 0 } else { won.num_rows() / 2 } {
+        if is_fresh.false_count() > max_expired {
             let unseen = self.unseen();
             *self = Self::default();
             [filter_record_batch(&won, &is_fresh)?]
@@ -179,7 +179,9 @@ impl<T: Tick> Versions<T> for Best<T> {
             || bytes > memory.min(2 * self.trimmed + memory / 8)
         {
             if let Some((won, at)) = self.pack()?.zip(at).filter(|_| join.rows_expire()) {
-                self.expire(won, at, join, bytes > memory)?;
+                // Unless memory is short, a rebuild waits until most keys have expired.
+                let max_expired = if bytes > memory { 0 } else { won.num_rows() / 2 };
+                self.expire(won, at, join, max_expired)?;
             }
             self.trimmed = self.bytes();
             return Ok(self.trimmed);

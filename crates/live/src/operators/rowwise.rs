@@ -51,8 +51,8 @@ impl Map {
             if chunk.rows == 0 {
                 return Ok(Chunk::empty(frontier));
             }
-            let (times, before): (Int64Array, _) =
-                (ticks(&chunk.columns[column])?, floor.of(&chunk.marks().before)?);
+            let times: Int64Array = ticks(&chunk.columns[column])?;
+            let before = floor.of(&chunk.marks().before)?;
             Ok(Chunk { marks: Some(Marks { times, before }), frontier, ..chunk })
         })
     }

@@ -20,11 +20,18 @@ struct Input {
     has_ended: bool,
 }
 
+/// How a merge chunks peers, which are rows of the same time.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Peers {
+    /// All the rows of one time come in one chunk.
+    Together,
+    MaySplit,
+}
+
 /// The operator that merges its input lanes into one, in time order.
 pub struct Sequence {
     inputs: Vec<Input>,
-    /// Whether all the rows of one time must come in one chunk.
-    keeps_peers: bool,
+    peers: Peers,
 }
 
 fn in_order(batches: &[RecordBatch]) -> Result<RecordBatch> {
@@ -66,8 +73,8 @@ impl Input {
 }
 
 impl Sequence {
-    pub fn lane(lanes: Vec<Lane>, keeps_peers: bool) -> Lane {
-        Box::new(Self { inputs: lanes.into_iter().map(Input::new).collect(), keeps_peers })
+    pub fn lane(lanes: Vec<Lane>, peers: Peers) -> Lane {
+        Box::new(Self { inputs: lanes.into_iter().map(Input::new).collect(), peers })
     }
 
     pub fn insert(&mut self, index: usize, lane: Lane) {
@@ -125,7 +132,7 @@ impl Operator for Sequence {
         let bound = self.bound();
         let mut due = Vec::new();
         for (lane_index, input) in self.inputs.iter_mut().enumerate() {
-            let lane_index = if self.keeps_peers { usize::MAX } else { lane_index };
+            let lane_index = if self.peers == Peers::Together { usize::MAX } else { lane_index };
             for run in &mut input.runs {
                 let count = turns(run)
                     .partition_point(|&turn| bound.is_none_or(|bound| (turn, lane_index) <= bound));

@@ -14,12 +14,13 @@ use thence_error::Result;
 use thence_functions::MapDataFusionError;
 use thence_plan::logical::Triggers;
 
-use super::stream::{Stream, refusal};
+use super::stream::{LateCheck, Stream, refusal};
 use super::times::{Timed, window_time};
 use super::{Planner, arrival};
 use crate::operators::aggregate::{Aggregate, Closing, Distinct, group_of};
 use crate::operators::counting::Counting;
 use crate::operators::gather::Slices;
+use crate::operators::sequence::Peers;
 use crate::operators::trailing::{Reach, Trailing};
 
 fn call_of(expr: &Expr) -> Option<WindowFunction> {
@@ -84,16 +85,21 @@ impl Planner<'_> {
     /// Runs `plan` on each time's rows once they are complete. `time` is at `column` in its result.
     fn sliced(
         &self,
-        (plan, input): (&LogicalPlan, &LogicalPlan),
+        plan: &LogicalPlan,
+        input: &LogicalPlan,
         stream: Stream,
-        (time, column): (&Expr, usize),
+        time: &Expr,
+        column: usize,
         operator: &'static str,
     ) -> Result<Stream> {
         let piecewise = self.sql.piecewise(plan, &[input], false)?;
-        let stream =
-            self.by_time((stream, input), time, (Some(operator), true), |stream, rebase| {
-                Ok(rebase(stream)?.sorted(true))
-            })?;
+        let stream = self.by_time(
+            stream,
+            input,
+            time,
+            Some(LateCheck { operator, needs_time: true }),
+            |stream, rebase| Ok(rebase(stream)?.sorted(Peers::Together)),
+        )?;
         stream.then(|input| Ok(Box::new(Slices { input, plan: piecewise, column })))
     }
 
@@ -162,13 +168,15 @@ impl Planner<'_> {
                     times: in_output(&timed, &stream),
                     is_reordered: false,
                     ..self.sliced(
-                        (plan, &aggregate.input),
+                        plan,
+                        &aggregate.input,
                         stream,
-                        (keys[index], index),
+                        keys[index],
+                        index,
                         "its window",
                     )?
                 }),
-                None => self.gathered((plan, vec![&aggregate.input]), vec![stream], operator, cure),
+                None => self.gathered(plan, &[&aggregate.input], vec![stream], operator, cure),
             };
         }
 
@@ -185,7 +193,7 @@ impl Planner<'_> {
                 ..stream.then(|input| Ok(Box::new(Distinct { input, groups, plan: piecewise })))?
             });
         } else if stream.is_endless && !on_watermark && counting.is_none() {
-            return self.gathered((plan, plan.inputs()), vec![stream], "this GROUP BY", cure);
+            return self.gathered(plan, &plan.inputs(), vec![stream], "this GROUP BY", cure);
         }
         let mut closing = Closing { on_watermark, ..Closing::default() };
         let mut times = Vec::new();
@@ -198,9 +206,10 @@ impl Planner<'_> {
             let operator =
                 on_watermark.then_some(if window.is_some() { "its window" } else { "its group" });
             stream = self.by_time(
-                (stream, &aggregate.input),
+                stream,
+                &aggregate.input,
                 keys[*index],
-                (operator, false),
+                operator.map(|operator| LateCheck { operator, needs_time: false }),
                 |stream, rebase| rebase(stream.merged()),
             )?;
         }
@@ -239,10 +248,11 @@ impl Planner<'_> {
                 && stream.timed(&first.expr, sort.input.schema()).is_some()
         }) {
             Some(column) => {
-                self.sliced((plan, plan.inputs()[0]), stream, (&first.expr, column), "ORDER BY")
+                self.sliced(plan, plan.inputs()[0], stream, &first.expr, column, "ORDER BY")
             }
             None => self.gathered(
-                (plan, plan.inputs()),
+                plan,
+                &plan.inputs(),
                 vec![stream],
                 "ORDER BY",
                 "leave it out, since rows come in time order; or order first by the time",
@@ -280,29 +290,31 @@ impl Planner<'_> {
         if let Some((time, column)) = section
             .and_then(|key| Some((key, input.schema().maybe_index_of_column(key.try_as_col()?)?)))
         {
-            return self.sliced((plan, plan.inputs()[0]), stream, (time, column), OPERATOR);
+            return self.sliced(plan, input, stream, time, column, OPERATOR);
         }
         let cure = "write OVER (PARTITION BY … ORDER BY the time) with a frame that ends at the current row or before, or partition by window_end";
         let reaches = calls.iter().map(reach).collect::<Option<Vec<_>>>();
-        let (Some(reaches), first) = (reaches, params.order_by.first()) else {
+        let Some(reaches) = reaches else {
             return self.gathered(
-                (plan, plan.inputs()),
+                plan,
+                &plan.inputs(),
                 vec![stream],
                 "a window function that sees later rows",
                 cure,
             );
         };
-        match first {
+        match params.order_by.first() {
             None if stream.is_reordered => {
                 self.found.notices.push("a window with no ORDER BY sees these rows in time order, where thence sql has input order".into());
             }
             None => {}
             Some(key) if key.asc && stream.timed(&key.expr, input.schema()).is_some() => {
                 stream = self.by_time(
-                    (stream, input),
+                    stream,
+                    input,
                     &key.expr,
-                    (Some(OPERATOR), true),
-                    |stream, rebase| Ok(rebase(stream)?.sorted(true)),
+                    Some(LateCheck { operator: OPERATOR, needs_time: true }),
+                    |stream, rebase| Ok(rebase(stream)?.sorted(Peers::Together)),
                 )?;
             }
             Some(key) if key.asc && stream.is_endless && stream.base.is_none() => {
@@ -310,7 +322,8 @@ impl Planner<'_> {
             }
             Some(_) => {
                 return self.gathered(
-                    (plan, plan.inputs()),
+                    plan,
+                    &plan.inputs(),
                     vec![stream],
                     "a window function that is not in time order",
                     cure,

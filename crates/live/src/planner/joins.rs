@@ -11,12 +11,13 @@ use thence_join::Terms;
 use thence_kernels::Direction;
 use thence_plan::logical::AsOf;
 
-use super::stream::Stream;
+use super::stream::{LateCheck, Stream};
 use super::{Planner, file_of, has, is_live, is_marked, stepped};
 use crate::identity::Lookup;
 use crate::operators::asof;
 use crate::operators::best::Best;
 use crate::operators::history::History;
+use crate::operators::sequence::Peers;
 
 const OPERATOR: &str = "an as-of join";
 
@@ -98,15 +99,19 @@ impl Planner<'_> {
         let _ = timed(1, &join.known)?;
         let [left_stream, right_stream] = sides;
         let floor = at.floor(left_stream.base.as_ref().expect("it is timed"))?;
-        let left_stream =
-            self.by_time((left_stream, left), &join.at, (Some(OPERATOR), false), |stream, _| {
-                Ok(stream.sorted(false))
-            })?;
+        let left_stream = self.by_time(
+            left_stream,
+            left,
+            &join.at,
+            Some(LateCheck { operator: OPERATOR, needs_time: false }),
+            |stream, _| Ok(stream.sorted(Peers::MaySplit)),
+        )?;
         let mut right_stream = self.by_time(
-            (right_stream, right),
+            right_stream,
+            right,
             &join.known,
-            (Some(OPERATOR), false),
-            |stream, rebase| Ok(rebase(stream)?.sorted(false)),
+            Some(LateCheck { operator: OPERATOR, needs_time: false }),
+            |stream, rebase| Ok(rebase(stream)?.sorted(Peers::MaySplit)),
         )?;
 
         let types = [
@@ -121,7 +126,7 @@ impl Planner<'_> {
             || join.deletions.is_some()
             || has_bare_dates;
         let piecewise = self.sql.piecewise(plan, &[left, right], keeps_all)?;
-        let terms = (floor, right_stream.is_endless);
+        let is_endless = right_stream.is_endless;
         let Terms { strict, trusts_midnights, .. } = join.terms;
         // Times of one type fit in 64 bits as they are.
         let is_narrow = types[0] == types[1]
@@ -130,9 +135,13 @@ impl Planner<'_> {
         left_stream.then(|lane| {
             let sides = [lane, right_stream.lanes.remove(0)];
             match (keeps_all, is_narrow) {
-                (true, _) => asof::AsOf::lane(sides, piecewise, terms, History::default()),
-                (_, true) => asof::AsOf::lane(sides, piecewise, terms, Best::<i64>::default()),
-                _ => asof::AsOf::lane(sides, piecewise, terms, Best::<i128>::default()),
+                (true, _) => {
+                    asof::AsOf::lane(sides, piecewise, floor, is_endless, History::default())
+                }
+                (_, true) => {
+                    asof::AsOf::lane(sides, piecewise, floor, is_endless, Best::<i64>::default())
+                }
+                _ => asof::AsOf::lane(sides, piecewise, floor, is_endless, Best::<i128>::default()),
             }
         })
     }

@@ -24,25 +24,25 @@ use thence_plan::file_table::{FileTable, Flow};
 use thence_plan::logical;
 use thence_plan::logical::{Triggered, Watermarked};
 
-use self::stream::{Stream, refusal};
+use self::stream::{LateCheck, Stream, refusal};
 use self::times::Timed;
 use crate::identity::{Input, InputKind, Lookup};
 use crate::operators::Lane;
 use crate::operators::floor::Base;
 use crate::operators::gather::Gather;
 use crate::operators::rowwise::{Limit, Map};
+use crate::operators::sequence::Peers;
 use crate::operators::watermark::{Marker, Partition};
 use crate::shard::Shard;
 use crate::sources;
-use crate::sources::{Decoder, Heads, Waker};
+use crate::sources::{Decoder, Heads, KeptRows, Waker};
 
 /// Builds the stream operators for one logical plan.
 pub struct Planner<'p> {
     pub sql: &'p thence_engine::Planner,
     pub heads: &'p Arc<Heads>,
     pub waker: &'p Waker,
-    /// Whether late rows are kept with all their columns, and whether rejected rows are kept.
-    pub keeps: (bool, bool),
+    pub keeps: KeptRows,
     pub is_resuming: bool,
     pub found: Found,
     pub shard: Option<Shard>,
@@ -101,7 +101,7 @@ impl Planner<'_> {
     fn operators(&mut self, plan: &LogicalPlan) -> Result<(Lane, bool)> {
         let mut stream = self.stream(plan)?;
         if stream.base.is_some() && !stream.shows_watermark {
-            stream = stream.sorted(false);
+            stream = stream.sorted(Peers::MaySplit);
         }
         stream = stream.merged();
         Ok((stream.lanes.remove(0), stream.retracts))
@@ -228,7 +228,8 @@ impl Planner<'_> {
             file.clone(),
             columns,
             self.keeps,
-            (self.sql.pool().resources.part_bytes, self.found.fan_out.clone()),
+            self.sql.pool().resources.part_bytes,
+            self.found.fan_out.clone(),
         )?;
         let pool = self.sql.pool().clone();
         let input = Input::of_scan(file, &pool.resources)?;
@@ -339,8 +340,10 @@ impl Planner<'_> {
                 time.and_then(|index| Some((index, timed(&input, index)?)))
             {
                 input = input.rebased(
-                    (index, &timed_column),
-                    (fields[index].name(), fields[index].data_type()),
+                    index,
+                    &timed_column,
+                    fields[index].name(),
+                    fields[index].data_type(),
                 )?;
                 combined.base = combined.base.or(input.base);
             }
@@ -360,7 +363,8 @@ impl Planner<'_> {
         let input = Input::of_plan(plan, &self.sql.pool().resources)?;
         let is_checkpointed = self.heads.is_checkpointed.load(Ordering::Relaxed);
         let lane = sources::computed(
-            (plan.clone(), input.label()),
+            plan.clone(),
+            input.label(),
             self.sql.clone(),
             is_checkpointed,
             self.waker,
@@ -400,7 +404,7 @@ impl Planner<'_> {
             .into_iter()
             .map(|input| self.held(input, operator))
             .collect::<Result<_>>()?;
-        self.gathered((plan, plan.inputs()), streams, operator, cure)
+        self.gathered(plan, &plan.inputs(), streams, operator, cure)
     }
 
     /// Whether a batch query gives just what a stream would: nothing in it is live, or can be late.
@@ -409,14 +413,17 @@ impl Planner<'_> {
             matches!(node, LogicalPlan::Aggregate(_) | LogicalPlan::Window(_))
                 || logical::extension::<logical::AsOf>(node).is_some()
         };
-        !is_live(plan) && !plan.inputs().into_iter().any(|input| has(input, holds)) && !self.keeps.1
+        !is_live(plan)
+            && !plan.inputs().into_iter().any(|input| has(input, holds))
+            && !self.keeps.rejected
     }
 
     /// Buffers `streams` to their ends and then runs `plan` on them. They supply the rows of the
     /// nodes in `fed`. Fails if one of them is endless.
     fn gathered(
         &mut self,
-        (plan, fed): (&LogicalPlan, Vec<&LogicalPlan>),
+        plan: &LogicalPlan,
+        fed: &[&LogicalPlan],
         streams: Vec<Stream>,
         operator: &str,
         cure: &str,
@@ -430,7 +437,7 @@ impl Planner<'_> {
             return self.computed(plan);
         }
         let name = streams[0].source().to_owned();
-        let piecewise = self.sql.piecewise(plan, &fed, false)?;
+        let piecewise = self.sql.piecewise(plan, fed, false)?;
         // Lanes that follow one another are in the order of a batch.
         let lanes =
             streams.into_iter().map(|stream| stream.timeless().merged().lanes.remove(0)).collect();
@@ -468,26 +475,26 @@ impl Planner<'_> {
         ))
     }
 
-    /// Prepares `input` for an operator that orders or groups by `time`. Removes late rows if an
-    /// `operator` is named, and then lets `arrange` order the stream. `arrange` can make `time` the
+    /// Prepares `input` for an operator that orders or groups by `time`. Removes late rows if there
+    /// is a `check`, and then lets `arrange` order the stream. `arrange` can make `time` the
     /// stream's base by calling its second argument.
     fn by_time(
         &self,
-        (stream, input): (Stream, &LogicalPlan),
+        stream: Stream,
+        input: &LogicalPlan,
         time: &Expr,
-        (operator, needs_time): (Option<&'static str>, bool),
+        check: Option<LateCheck>,
         arrange: impl FnOnce(Stream, &dyn Fn(Stream) -> Result<Stream>) -> Result<Stream>,
     ) -> Result<Stream> {
         use datafusion_expr::ExprSchemable;
-        let timed = stream.timed(time, input.schema()).expect("the caller has asked");
+        let timed = stream.timed(time, input.schema()).expect("the caller has checked");
         let (mut stream, column) = self.widened(stream, input, time)?;
-        if let Some(operator) = operator {
-            stream = stream.on_time((column, &timed), operator, needs_time)?;
+        if let Some(check) = check {
+            stream = stream.on_time(column, &timed, check)?;
         }
         let name = time.clone().unalias().qualified_name().1;
         let data_type = time.get_type(input.schema()).map_df_err()?;
-        let stream =
-            arrange(stream, &|stream| stream.rebased((column, &timed), (&name, &data_type)))?;
+        let stream = arrange(stream, &|stream| stream.rebased(column, &timed, &name, &data_type))?;
         let width = input.schema().fields().len();
         let mut stream =
             if column < width { stream } else { stream.map(|lane| Map::narrow(lane, width)) };

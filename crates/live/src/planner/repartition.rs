@@ -25,7 +25,7 @@ use crate::operators::rowwise::Interleave;
 use crate::operators::sequence::Sequence;
 use crate::operators::watermark::{Marker, Partition};
 use crate::operators::{Lane, Operator, Pulled, StreamContext, each};
-use crate::sources::{Decoder, TopicLane, Topics};
+use crate::sources::{Decoder, TopicContext, TopicLane, Topics};
 use crate::state::Restoring;
 
 /// A source's index among the query's sources, and the number of one of its partitions.
@@ -51,11 +51,15 @@ impl Planner<'_> {
         let topic = match self.found.topics.get(source) {
             Some(topic) => topic,
             None => self.found.topics.open(
-                (source, decoder),
-                (self.heads, self.is_resuming),
+                source,
+                decoder,
                 self.shard.as_mut(),
-                pool,
-                self.waker,
+                TopicContext {
+                    heads: self.heads,
+                    is_resuming: self.is_resuming,
+                    pool,
+                    waker: self.waker,
+                },
             )?,
         };
         topic.lanes(self.shard.as_ref(), pool)

@@ -11,7 +11,7 @@ use crate::operators::Lane;
 use crate::operators::floor::Base;
 use crate::operators::late::Late;
 use crate::operators::rowwise::{Interleave, Map};
-use crate::operators::sequence::Sequence;
+use crate::operators::sequence::{Peers, Sequence};
 
 /// The operators planned for one node of a logical plan, and the properties of their output.
 #[derive(Default)]
@@ -32,6 +32,15 @@ pub struct Stream {
     pub shows_watermark: bool,
     /// The triggers of the `GROUP BY` that will consume this stream.
     pub triggers: Option<Triggers>,
+}
+
+/// The operator for whose sake late rows are removed.
+#[derive(Clone, Copy)]
+pub struct LateCheck {
+    /// The operator, as error messages name it.
+    pub operator: &'static str,
+    /// Whether a row with a null time is late.
+    pub needs_time: bool,
 }
 
 pub fn refusal(message: String, help: impl Into<String>) -> Error {
@@ -89,12 +98,8 @@ impl Stream {
     }
 
     /// Adds a [`Late`] operator to each lane, which removes the rows that are late by `column`.
-    pub fn on_time(
-        self,
-        (column, timed): (usize, &Timed),
-        operator: &'static str,
-        needs_time: bool,
-    ) -> Result<Self> {
+    pub fn on_time(self, column: usize, timed: &Timed, check: LateCheck) -> Result<Self> {
+        let LateCheck { operator, needs_time } = check;
         let base = self.base.clone().expect("a column is timed");
         let floor = timed.floor(&base)?;
         Ok(self.map(|input| {
@@ -113,8 +118,10 @@ impl Stream {
     /// Makes a timed column the base.
     pub fn rebased(
         mut self,
-        (column, timed): (usize, &Timed),
-        (name, data_type): (&str, &DataType),
+        column: usize,
+        timed: &Timed,
+        name: &str,
+        data_type: &DataType,
     ) -> Result<Self> {
         if timed.is_base() {
             return Ok(self);
@@ -131,14 +138,13 @@ impl Stream {
         Ok(self.map(|lane| Map::rebase(lane, column, floor.clone())))
     }
 
-    /// Merges the lanes into one in time order. With `keeps_peers`, all the rows of one time come
-    /// in one chunk.
-    pub fn sorted(mut self, keeps_peers: bool) -> Self {
-        if keeps_peers || !self.is_sorted {
+    /// Merges the lanes into one in time order.
+    pub fn sorted(mut self, peers: Peers) -> Self {
+        if peers == Peers::Together || !self.is_sorted {
             let is_in_order = self.is_sorted
                 || self.base.as_ref().is_some_and(|base| base.pace == thence_kernels::Pace::Lag(0));
             self.is_reordered |= !is_in_order && self.lanes.len() == 1;
-            self.lanes = vec![Sequence::lane(std::mem::take(&mut self.lanes), keeps_peers)];
+            self.lanes = vec![Sequence::lane(std::mem::take(&mut self.lanes), peers)];
             self.names.truncate(1);
         }
         Self { is_sorted: true, ..self }
@@ -148,7 +154,7 @@ impl Stream {
     /// interleaved.
     pub fn merged(mut self) -> Self {
         if self.lanes.len() > 1 && self.base.is_some() {
-            return self.sorted(false);
+            return self.sorted(Peers::MaySplit);
         } else if self.lanes.len() > 1 {
             self.lanes = vec![Box::new(Interleave {
                 lanes: std::mem::take(&mut self.lanes),

@@ -63,8 +63,14 @@ pub struct Log {
 
 impl Log {
     pub fn stdout() -> Self {
-        let (path, written) = Default::default();
-        Self { file: None, path, purpose: Purpose::Output, job: None, written, stamp: None }
+        Self {
+            file: None,
+            path: PathBuf::new(),
+            purpose: Purpose::Output,
+            job: None,
+            written: Fingerprint::default(),
+            stamp: None,
+        }
     }
 
     /// Opens the file, verifies that it begins with the committed bytes, and truncates it to them.

@@ -19,7 +19,7 @@ use crate::topic_address::Address;
 
 pub use self::file::{SinkContext, open};
 pub use self::log::{Committed, Written};
-pub use self::table::TableSink;
+pub use self::table::{InputStatus, TableSink};
 pub use self::topic::TopicSink;
 
 /// Where a job writes its results.
@@ -53,6 +53,13 @@ impl Output {
                 .help("choose jsonl, csv or tsv")),
         }
     }
+}
+
+/// A job that has a checkpoint, and so writes to a topic in transactions.
+#[derive(Clone, Copy)]
+pub struct CheckpointedJob<'j> {
+    pub name: &'j str,
+    pub has_run: bool,
 }
 
 pub trait Sink {

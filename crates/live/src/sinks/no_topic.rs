@@ -7,16 +7,17 @@ use arrow::datatypes::SchemaRef;
 use thence_error::{Result, missing_feature};
 use thence_files::output::OutputFormat;
 
-use super::Sink;
+use super::{CheckpointedJob, Sink};
 use crate::sources::Heads;
 
 pub enum TopicSink {}
 
 impl TopicSink {
     pub fn open(
-        _: (&str, OutputFormat),
+        _: &str,
+        _: OutputFormat,
         _: &SchemaRef,
-        _: Option<(&str, bool)>,
+        _: Option<CheckpointedJob<'_>>,
         _: Duration,
         _: &Heads,
     ) -> Result<Self> {

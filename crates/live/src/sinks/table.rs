@@ -16,6 +16,13 @@ use crate::state::{Restoring, Saving, sealed};
 /// A job that has had no row for this long has caught up with its input.
 const CAUGHT_UP: Duration = Duration::from_millis(250);
 
+/// Whether more rows may follow a commit.
+#[derive(Clone, Copy, PartialEq)]
+pub enum InputStatus {
+    Open,
+    Ended,
+}
+
 pub struct TableSink {
     loader: Loader,
     /// The job's key in the table, or `None` if its input cannot be read again.
@@ -94,9 +101,11 @@ impl TableSink {
 
     /// Commits the buffered rows together with `state`, and then tidies the table. Returns any
     /// notice for the user.
-    pub fn commit(&mut self, state: Saving, has_ended: bool) -> Result<Option<String>> {
+    pub fn commit(&mut self, state: Saving, input: InputStatus) -> Result<Option<String>> {
         let state = sealed(state)?;
-        let behind = self.reached()?.filter(|_| !has_ended && self.last_row.elapsed() <= CAUGHT_UP);
+        let behind = self
+            .reached()?
+            .filter(|_| input == InputStatus::Open && self.last_row.elapsed() <= CAUGHT_UP);
         let receipt = self.job.as_ref().map(|job| Receipt {
             job,
             before: self.mark.as_ref(),
@@ -123,6 +132,10 @@ impl Sink for TableSink {
     /// Commits the remaining rows of a job that has no key, and so cannot resume. Any other job,
     /// even one stopped by a late row, has already committed all that it can resume from.
     fn finish(&mut self) -> Result<()> {
-        if self.job.is_some() { Ok(()) } else { self.commit(Saving::default(), true).map(drop) }
+        if self.job.is_some() {
+            Ok(())
+        } else {
+            self.commit(Saving::default(), InputStatus::Ended).map(drop)
+        }
     }
 }

@@ -21,8 +21,8 @@ use thence_files::output;
 use thence_files::output::{Encoder, OutputFormat, Target, WriteOptions, to_text};
 use thence_runtime::cancellation::cancelled;
 
-use super::Sink;
 use super::file::{block, columns_of};
+use super::{CheckpointedJob, Sink};
 use crate::identity::start_again;
 use crate::kafka::{ATTEMPT, FIRST_WAIT, READS, Reporter, describe};
 use crate::sources::Heads;
@@ -88,14 +88,17 @@ pub struct TopicSink {
     timeout: Duration,
     /// The topic's id, or empty if the broker gives none.
     id: String,
-    /// The row encoder, whether it writes JSON, and the index of the column of message keys.
-    rows: (Encoder, bool, Option<usize>),
+    encoder: Encoder,
+    format: OutputFormat,
+    /// The index of the column of message keys.
+    key_column: Option<usize>,
     stop: Arc<AtomicBool>,
 }
 
 /// Splits encoded text into rows, without their line ends. In delimited text, a line end inside
 /// quotes does not end a row.
-fn lines(text: &[u8], is_json: bool) -> impl Iterator<Item = &[u8]> {
+fn lines(text: &[u8], format: OutputFormat) -> impl Iterator<Item = &[u8]> {
+    let is_json = format == OutputFormat::Jsonl;
     let mut is_quoted = false;
     text[..text.len().saturating_sub(1)].split(move |&byte| {
         is_quoted ^= byte == b'"' && !is_json;
@@ -104,18 +107,18 @@ fn lines(text: &[u8], is_json: bool) -> impl Iterator<Item = &[u8]> {
 }
 
 impl TopicSink {
-    /// Connects to the topic. `job` is the name of a job that has a checkpoint, and whether it has
-    /// run before. `interval` is the time between its checkpoints.
+    /// Connects to the topic. `interval` is the time between the job's checkpoints.
     pub fn open(
-        output: (&str, OutputFormat),
+        url: &str,
+        format: OutputFormat,
         schema: &SchemaRef,
-        job: Option<(&str, bool)>,
+        job: Option<CheckpointedJob<'_>>,
         interval: Duration,
         heads: &Heads,
     ) -> Result<Self> {
         let mut timeout = interval.saturating_mul(2).clamp(USUAL_TIMEOUT, MAX_TIMEOUT);
         loop {
-            let sink = Self::connect(output, schema, job, timeout, heads)?;
+            let sink = Self::connect(url, format, schema, job, timeout, heads)?;
             // A broker does not say what its longest timeout is, only that this one is too long.
             if !sink.is_transactional || sink.init_transactions()? {
                 return Ok(sink);
@@ -149,17 +152,18 @@ impl TopicSink {
 
     /// Creates the producer. `timeout` is the transaction timeout, unless the user has set one.
     fn connect(
-        (url, format): (&str, OutputFormat),
+        url: &str,
+        format: OutputFormat,
         schema: &SchemaRef,
-        job: Option<(&str, bool)>,
+        job: Option<CheckpointedJob<'_>>,
         timeout: Duration,
         heads: &Heads,
     ) -> Result<Self> {
         let mut address = Address::parse(url)?;
         let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
         let key = address.settings.extract_if(.., |(name, _)| name == "key").last();
-        let key = key.map(|(_, column)| find_column(&names, &column)).transpose()?;
-        let id = job.map(|(name, _)| format!("thence-{name}"));
+        let key_column = key.map(|(_, column)| find_column(&names, &column)).transpose()?;
+        let id = job.map(|job| format!("thence-{}", job.name));
         let needed = match &id {
             Some(id) => [("transactional.id", id.as_str()), ("enable.idempotence", "true")],
             None => [("message.timeout.ms", "0"), ("enable.idempotence", "true")],
@@ -177,12 +181,11 @@ impl TopicSink {
         let producer = config.create_with_context(context);
         let producer: ThreadedProducer<Deliveries> =
             producer.map_err(|cause| address.error("start a Kafka client", cause))?;
-        let patience = (!job.is_some_and(|(_, has_run)| has_run)).then_some(FIRST_WAIT);
-        address.partitions(producer.client(), (patience, &heads.stop), || {})?;
+        let patience = (!job.is_some_and(|job| job.has_run)).then_some(FIRST_WAIT);
+        address.partitions(producer.client(), patience, &heads.stop, || {})?;
 
         let options = WriteOptions { target: Target::Stdout, format, compression: None };
-        let rows =
-            (output::text(&options, &columns_of(schema))?.1, format == OutputFormat::Jsonl, key);
+        let (_, encoder) = output::text(&options, &columns_of(schema))?;
         let mut sink = Self {
             address,
             producer,
@@ -190,7 +193,9 @@ impl TopicSink {
             opened: None,
             timeout,
             id: String::new(),
-            rows,
+            encoder,
+            format,
+            key_column,
             stop: heads.stop.clone(),
         };
         sink.id = sink.current_id();
@@ -336,11 +341,10 @@ impl TopicSink {
 impl Sink for TopicSink {
     fn write(&mut self, batch: RecordBatch) -> Result<()> {
         self.begin()?;
-        let (encoder, is_json, key) = &self.rows;
-        let text = encoder.encode(block(&batch))?.into_text();
-        let keys = key.map(|column| to_text(batch.column(column))).transpose()?;
+        let text = self.encoder.encode(block(&batch))?.into_text();
+        let keys = self.key_column.map(|column| to_text(batch.column(column))).transpose()?;
         let mut keys = keys.as_ref().map(|keys| keys.as_string::<i32>().iter());
-        for line in lines(&text, *is_json) {
+        for line in lines(&text, self.format) {
             let key = keys.as_mut().and_then(Iterator::next).flatten();
             let record = || BaseRecord { key, ..BaseRecord::to(&self.address.topic).payload(line) };
             self.persist(|| self.producer.send(record()).map_err(|(cause, _)| cause))?;

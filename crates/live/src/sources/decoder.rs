@@ -14,6 +14,15 @@ use thence_plan::file_table::FileTable;
 use crate::chunk::Chunk;
 use crate::origin::{Origin, Trace};
 
+/// Which rows a job keeps in files of their own.
+#[derive(Clone, Copy)]
+pub struct KeptRows {
+    /// Late rows are kept with all their columns, even those that the query does not read.
+    pub late: bool,
+    /// Unreadable rows are kept as rejected rows, instead of stopping the job.
+    pub rejected: bool,
+}
+
 /// Decodes the parts of one source into the columns that the query reads.
 #[derive(Clone)]
 pub struct Decoder {
@@ -24,9 +33,10 @@ pub struct Decoder {
     names: Arc<[String]>,
     /// Whether an unreadable row is kept as a rejected row, instead of stopping the job.
     pub rejects_bad_rows: bool,
-    /// The most bytes in a part, and the most rows that the query makes of one input row. The
-    /// second is fixed before any part is read.
-    size: (usize, Arc<AtomicUsize>),
+    /// The most bytes in a part.
+    part_bytes: usize,
+    /// The most rows that the query makes of one input row. It is fixed before any part is read.
+    fan_out: Arc<AtomicUsize>,
 }
 
 /// A chunk, with the rejected rows and the notices from decoding it.
@@ -51,31 +61,39 @@ fn is_shown(file: &FileTable, columns: &[usize], column: usize) -> bool {
 }
 
 impl Decoder {
-    /// With `keeps_whole`, a late row can be kept with all its columns.
     pub fn new(
         file: FileTable,
         mut columns: Vec<usize>,
-        (keeps_whole, rejects_bad_rows): (bool, bool),
-        size: (usize, Arc<AtomicUsize>),
+        keeps: KeptRows,
+        part_bytes: usize,
+        fan_out: Arc<AtomicUsize>,
     ) -> Result<Self> {
         let width = columns.len();
         let fields = file.schema.fields();
         let rest: Vec<usize> = (0..file.table.columns().len())
-            .filter(|column| keeps_whole && !columns.contains(column))
+            .filter(|column| keeps.late && !columns.contains(column))
             .collect();
         columns.extend(rest);
         let firsts = columns.iter().filter(|&&column| is_shown(&file, &columns, column));
         let names =
             firsts.map(|&column| fields[file.columns[column].column].name().clone()).collect();
-        Ok(Self { file, columns, width, names, rejects_bad_rows, size })
+        Ok(Self {
+            file,
+            columns,
+            width,
+            names,
+            rejects_bad_rows: keeps.rejected,
+            part_bytes,
+            fan_out,
+        })
     }
 
     /// Returns the size of the parts to read, which is small so that chunks stay in the CPU cache
     /// and the job uses little memory.
     pub fn part_size(&self) -> PartSize {
         let share = |whole: usize| {
-            (whole.min(self.size.0)
-                / self.size.1.load(Ordering::Relaxed).div_ceil(4).clamp(1, 1 << 10))
+            (whole.min(self.part_bytes)
+                / self.fan_out.load(Ordering::Relaxed).div_ceil(4).clamp(1, 1 << 10))
             .max(4)
         };
         PartSize { bytes: share(4 << 20), text_bytes: share(1 << 20), rows: share(1 << 16) }

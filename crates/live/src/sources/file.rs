@@ -83,7 +83,7 @@ impl<'r> FileReader<'r> {
         mut ledger: Ledger,
     ) -> Self {
         let name = &decoder.file.request.path;
-        let replay = ledger.counted.take().map(|taken| Replay::new(name, taken, false));
+        let replay = ledger.counted.take().map(|taken| Replay::new(name, taken, None));
         Self { decoder, pool, outlet, ledger, replay }
     }
 
@@ -210,15 +210,22 @@ impl<'r> FileReader<'r> {
         self.send(new)
     }
 
-    fn finish(&mut self, id: FileId, tally: &Tally, end: Offset, is_drained: bool) -> Result<()> {
+    fn finish(
+        &mut self,
+        id: FileId,
+        tally: &Tally,
+        end: Offset,
+        progress: Progress,
+    ) -> Result<Progress> {
         let before = &self.ledger.records()[&id];
         if tally.rows < before.rows {
             return Err(changed(&before.path.to_string_lossy()));
         }
         let fingerprint = end.fingerprint;
         let next_line = end.line;
+        let is_drained = progress == Progress::Drained;
         self.ledger.set(id, Record { fingerprint, next_line, is_drained, ..before.clone() });
-        Ok(())
+        Ok(progress)
     }
 
     fn read_text(
@@ -250,8 +257,8 @@ impl<'r> FileReader<'r> {
         let tail = std::mem::take(&mut cutter.tail);
         drop(cutter);
         handle.tail = Some((end.fingerprint.length, tail));
-        self.finish(id, &tally, end, is_drained)?;
-        Ok(if is_drained { Progress::Drained } else { Progress::MidLine })
+        let progress = if is_drained { Progress::Drained } else { Progress::MidLine };
+        self.finish(id, &tally, end, progress)
     }
 
     fn read_whole(&mut self, id: FileId, handle: &Handle, terms: Terms<'_>) -> Result<Progress> {
@@ -276,6 +283,6 @@ impl<'r> FileReader<'r> {
         let mut tally = Tally::default();
         let slices = member.scan(&columns, decoder.part_size())?;
         pool.for_each(slices, decode, |decoded| self.take(id, &mut tally, decoded, end))?;
-        self.finish(id, &tally, end, true).map(|()| Progress::Drained)
+        self.finish(id, &tally, end, Progress::Drained)
     }
 }

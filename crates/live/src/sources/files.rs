@@ -21,6 +21,7 @@ use thence_runtime::{Pool, retry};
 use super::decoder::Decoder;
 use super::file::{FileReader, KEPT_HEAD_BYTES, Progress, Terms};
 use super::heads::{Heads, SETTLED};
+use super::inlet::PullMode;
 use super::{Waker, inlet};
 use crate::identity::matching::{Matched, NewFile, reconcile};
 use crate::identity::{
@@ -36,6 +37,14 @@ const COPY_WAIT: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(10);
 /// After a restart, this many of the latest files are opened even if they have nothing new.
 const REOPENED: usize = 4;
+
+/// Whether a followed file is the one that its writer is appending to.
+#[derive(Clone, Copy, PartialEq)]
+enum Generation {
+    Current,
+    /// The writer has gone on to another file.
+    Superseded,
+}
 
 struct Files<'f> {
     decoder: &'f Decoder,
@@ -213,7 +222,13 @@ impl<'f> Files<'f> {
     }
 
     /// Reads what a followed file has so far. Returns whether the files after it may be read.
-    fn read_so_far(&mut self, id: FileId, mut handle: Handle, is_superseded: bool) -> Result<bool> {
+    fn read_so_far(
+        &mut self,
+        id: FileId,
+        mut handle: Handle,
+        generation: Generation,
+    ) -> Result<bool> {
+        let is_superseded = generation == Generation::Superseded;
         // Its writer has gone on to the next file, and may have left the last line without an end.
         let takes_last_line = is_superseded && handle.refresh()?.is_older_than(SETTLED);
         let terms = Terms { planned: None, awaits_completion: true, takes_last_line };
@@ -233,7 +248,7 @@ impl<'f> Files<'f> {
             } else if handle.verify(record)?.is_some() {
                 let is_quiet = handle.stamp.is_older_than(LINGER)
                     && now() - record.departed > LINGER.as_nanos() as i64;
-                self.read_so_far(id, handle, true)?;
+                self.read_so_far(id, handle, Generation::Superseded)?;
                 self.handles.0.retain(|held, _| *held != id || !is_quiet);
             }
         }
@@ -256,7 +271,11 @@ impl<'f> Files<'f> {
                 continue;
             }
             let handle = self.handles.take(id, file)?;
-            if !self.read_so_far(id, handle, last.is_some_and(|last| last != id))? {
+            let generation = match last {
+                Some(last) if last != id => Generation::Superseded,
+                _ => Generation::Current,
+            };
+            if !self.read_so_far(id, handle, generation)? {
                 return Ok(());
             }
         }
@@ -305,7 +324,7 @@ impl<'f> Files<'f> {
             return Ok(false);
         }
         let handle = self.handles.0.remove(&id).expect("it was just there");
-        self.read_so_far(id, handle, false).map(|_| true)
+        self.read_so_far(id, handle, Generation::Current).map(|_| true)
     }
 
     fn follow(&mut self) -> Result<()> {
@@ -352,7 +371,8 @@ impl<'f> Files<'f> {
 pub fn tracked(decoder: Decoder, heads: &Arc<Heads>, pool: Arc<Pool>, waker: &Waker) -> Lane {
     let heads = Arc::downgrade(heads);
     let follows = decoder.file.flow == Flow::Growing;
-    inlet::lane(waker, !follows, move |ledger: Ledger, outlet| {
+    let mode = if follows { PullMode::NonBlocking } else { PullMode::Blocking };
+    inlet::lane(waker, mode, move |ledger: Ledger, outlet| {
         let members = decoder.file.table.members().filter(|_| !follows);
         let by_path = |member| {
             let path = Member::located(member).location.name().to_owned();

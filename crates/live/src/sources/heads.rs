@@ -24,9 +24,10 @@ use crate::notify::Notify;
 pub const SAMPLE_BYTES: usize = 1 << 20;
 /// A file that has not changed for this long is not in the middle of being written.
 pub const SETTLED: Duration = Duration::from_secs(2);
-/// Once a pipe has a row, sampling goes on until the pipe is silent for the first duration, or the
-/// second has passed in all.
-const PATIENCE: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(50)];
+/// Once a pipe has a row, sampling goes on until the pipe is silent for this long.
+const SAMPLING_SILENCE: Duration = Duration::from_millis(5);
+/// The most time that sampling goes on for, once a pipe has a row.
+const MAX_SAMPLING: Duration = Duration::from_millis(50);
 const POLL: Duration = Duration::from_millis(20);
 
 /// Opens a job's inputs for planning, and holds the samples and settings that its sources share.
@@ -94,9 +95,23 @@ fn suffices(bytes: &[u8], request: &Request) -> bool {
         || bytes.len() >= SAMPLE_BYTES
 }
 
+/// A wait for an input's first row, of which the user is told once if it is long.
+struct FirstRowWait {
+    started: Instant,
+    is_announced: bool,
+}
+
+impl FirstRowWait {
+    fn start() -> Self {
+        Self { started: Instant::now(), is_announced: false }
+    }
+}
+
 impl Heads {
-    fn pause(&self, (started, is_said): (Instant, &mut bool), name: &str) -> Result<()> {
-        if started.elapsed() > Duration::from_secs(2) && !std::mem::replace(is_said, true) {
+    fn pause(&self, wait: &mut FirstRowWait, name: &str) -> Result<()> {
+        if wait.started.elapsed() > Duration::from_secs(2)
+            && !std::mem::replace(&mut wait.is_announced, true)
+        {
             (self.notify)(format!("waiting for the first row of {name}").into());
         }
         if self.stop.load(Ordering::Relaxed) { Err(cancelled()) } else { Ok(()) }
@@ -110,17 +125,16 @@ impl Heads {
         let saved = lock(&self.bytes).get(path).cloned();
         let mut bytes = saved.clone().unwrap_or_default();
         let mut is_all = saved.is_some();
-        let started = Instant::now();
-        let mut is_said = false;
+        let mut wait = FirstRowWait::start();
         while !is_all && !suffices(&bytes, request) {
-            self.pause((started, &mut is_said), &located.label())?;
+            self.pause(&mut wait, &located.label())?;
             (bytes, is_all) = pipe.peek(bytes.len(), POLL);
         }
         let first = Instant::now();
         let mut known = 0;
-        while !is_all && known < bytes.len() && first.elapsed() < PATIENCE[1] {
+        while !is_all && known < bytes.len() && first.elapsed() < MAX_SAMPLING {
             known = bytes.len();
-            (bytes, is_all) = pipe.peek(known, PATIENCE[0]);
+            (bytes, is_all) = pipe.peek(known, SAMPLING_SILENCE);
         }
         if saved.is_none() && !(is_all && bytes.len() < SAMPLE_BYTES) {
             bytes.truncate(Growing::head_length(&bytes));
@@ -139,8 +153,7 @@ impl Heads {
 
     fn of_files(&self, request: &Request, pool: &Pool) -> Result<Table> {
         let path = &request.path;
-        let started = Instant::now();
-        let mut is_said = false;
+        let mut wait = FirstRowWait::start();
         loop {
             let mut files = listed(Path::new(path), &pool.resources)?;
             // A log that has been rotated away may have last rows, which need not wait for the
@@ -176,7 +189,7 @@ impl Heads {
                     }
                 }
             }
-            self.pause((started, &mut is_said), path)?;
+            self.pause(&mut wait, path)?;
             std::thread::sleep(POLL);
         }
     }

@@ -38,29 +38,43 @@ impl<B: Bookmark> Outlet<B> {
 
 type Read<B> = Box<dyn FnOnce(B, Outlet<B>) -> Result<()> + Send>;
 
+/// What a pull does when no chunk is ready.
+#[derive(Clone, Copy)]
+pub enum PullMode {
+    /// It waits. That suits a source that is sure to have more soon, and so need not yield to other
+    /// lanes.
+    Blocking,
+    NonBlocking,
+}
+
+/// What the reader thread is started with.
+struct UnstartedReader<B: Bookmark> {
+    read: Read<B>,
+    sender: SyncSender<DecodedChunk<B>>,
+    waker: Waker,
+}
+
 struct Inlet<B: Bookmark> {
     bookmark: B,
     has_ended: bool,
     /// The reader, until it is started at the first pull. By then the bookmark has been restored.
-    read: Option<(Read<B>, SyncSender<DecodedChunk<B>>, Waker)>,
+    reader: Option<UnstartedReader<B>>,
     pieces: Receiver<DecodedChunk<B>>,
-    /// Whether a pull blocks for the next chunk. That suits a source that is sure to have more
-    /// soon, and so need not yield to other lanes.
-    blocks: bool,
+    mode: PullMode,
 }
 
 pub fn lane<B: Bookmark>(
     waker: &Waker,
-    blocks: bool,
+    mode: PullMode,
     read: impl FnOnce(B, Outlet<B>) -> Result<()> + Send + 'static,
 ) -> Lane {
     let (sender, pieces) = sync_channel(AHEAD);
     Box::new(Inlet {
         bookmark: B::default(),
         has_ended: false,
-        read: Some((Box::new(read), sender, waker.clone())),
+        reader: Some(UnstartedReader { read: Box::new(read), sender, waker: waker.clone() }),
         pieces,
-        blocks,
+        mode,
     })
 }
 
@@ -69,7 +83,7 @@ impl<B: Bookmark> Operator for Inlet<B> {
         if self.has_ended {
             return Ok(Pulled::End);
         }
-        if let Some((read, sender, waker)) = self.read.take() {
+        if let Some(UnstartedReader { read, sender, waker }) = self.reader.take() {
             let bookmark = self.bookmark.clone();
             spawn(move || {
                 if let Err(error) = guard(|| read(bookmark, Outlet(sender.clone(), waker.clone())))
@@ -80,10 +94,9 @@ impl<B: Bookmark> Operator for Inlet<B> {
                 waker.wake();
             })?;
         }
-        let piece = if self.blocks {
-            self.pieces.recv().map_err(|_| TryRecvError::Disconnected)
-        } else {
-            self.pieces.try_recv()
+        let piece = match self.mode {
+            PullMode::Blocking => self.pieces.recv().map_err(|_| TryRecvError::Disconnected),
+            PullMode::NonBlocking => self.pieces.try_recv(),
         };
         match piece {
             Ok(piece) => {
@@ -114,8 +127,8 @@ impl<B: Bookmark> Operator for Inlet<B> {
     }
 
     fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
-        (self.has_ended, self.bookmark) =
-            (restoring.numbers::<1>()? != [0], B::restore(restoring)?);
+        self.has_ended = restoring.numbers::<1>()? != [0];
+        self.bookmark = B::restore(restoring)?;
         Ok(())
     }
 }

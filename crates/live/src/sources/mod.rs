@@ -16,13 +16,22 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
 use thence_error::{Error, Result};
+use thence_runtime::Pool;
 
-pub use self::decoder::Decoder;
+pub use self::decoder::{Decoder, KeptRows};
 pub use self::files::tracked;
 pub use self::heads::Heads;
 pub use self::piped::piped;
 pub use self::replay::{computed, replayed, values_of_row};
 pub use self::topic::{TopicLane, Topics};
+
+/// What a topic needs of the job that opens it.
+pub struct TopicContext<'j> {
+    pub heads: &'j Heads,
+    pub is_resuming: bool,
+    pub pool: &'j Pool,
+    pub waker: &'j Waker,
+}
 
 /// How a source tells a waiting job that it has more.
 #[derive(Clone)]

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use thence_error::{Result, missing_feature};
 use thence_runtime::Pool;
 
-use super::{Decoder, Heads, Waker};
+use super::{Decoder, TopicContext};
 use crate::operators::Lane;
 use crate::shard::Shard;
 
@@ -19,11 +19,10 @@ pub enum TopicLane {}
 impl Topics {
     pub fn open(
         &self,
-        _: (usize, Decoder),
-        _: (&Heads, bool),
+        _: usize,
+        _: Decoder,
         _: Option<&mut Shard>,
-        _: &Pool,
-        _: &Waker,
+        _: TopicContext<'_>,
     ) -> Result<Rc<Topic>> {
         Err(missing_feature("Kafka client", "kafka"))
     }

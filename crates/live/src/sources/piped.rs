@@ -8,7 +8,7 @@ use thence_runtime::Pool;
 
 use super::decoder::Decoder;
 use super::heads::{Heads, pipe_path};
-use super::inlet::{Bookmark, Outlet};
+use super::inlet::{Bookmark, Outlet, PullMode};
 use super::lines::Offset;
 use super::pipe::Reader;
 use super::{Waker, inlet};
@@ -133,7 +133,7 @@ pub fn piped(decoder: Decoder, heads: &Heads, pool: Arc<Pool>, waker: &Waker) ->
     let path = pipe_path(&decoder.file.request.path).unwrap_or("-").to_owned();
     let reader = lock(&heads.pipes)[&path].add_reader();
     let notify = heads.notify.clone();
-    inlet::lane(waker, false, move |before: Offset, outlet| {
+    inlet::lane(waker, PullMode::NonBlocking, move |before: Offset, outlet| {
         let mut piped = Piped {
             decoder,
             pool,

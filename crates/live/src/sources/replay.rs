@@ -11,7 +11,7 @@ use thence_files::output::{Once, WriteOptions};
 use thence_runtime::Pool;
 
 use super::decoder::{Decoded, Decoder};
-use super::inlet::{Bookmark, Outlet};
+use super::inlet::{Bookmark, Outlet, PullMode};
 use super::{Waker, inlet};
 use crate::chunk::Chunk;
 use crate::identity::{RowDigest, Taken, changed};
@@ -49,13 +49,8 @@ pub struct Replay {
 }
 
 impl Replay {
-    pub fn new(name: &str, before: Taken, needs_digest: bool) -> Self {
-        Self {
-            name: name.to_owned(),
-            before,
-            seen: 0,
-            digest: needs_digest.then(RowDigest::default),
-        }
+    pub fn new(name: &str, before: Taken, digest: Option<RowDigest>) -> Self {
+        Self { name: name.to_owned(), before, seen: 0, digest }
     }
 
     pub fn has_caught_up(&self) -> bool {
@@ -124,8 +119,9 @@ pub fn values_of_row(decoder: &Decoder, pool: &Pool, number: u64) -> Result<Opti
 }
 
 pub fn replayed(decoder: Decoder, pool: Arc<Pool>, is_checkpointed: bool, waker: &Waker) -> Lane {
-    inlet::lane(waker, true, move |taken: Taken, outlet| {
-        let mut replay = Replay::new(decoder.file.table.name(), taken, is_checkpointed);
+    inlet::lane(waker, PullMode::Blocking, move |taken: Taken, outlet| {
+        let mut replay =
+            Replay::new(decoder.file.table.name(), taken, is_checkpointed.then(RowDigest::default));
         scan(&decoder, &pool, |decoded| replay.send(decoded, &outlet))?;
         replay.finish()
     })
@@ -134,13 +130,18 @@ pub fn replayed(decoder: Decoder, pool: Arc<Pool>, is_checkpointed: bool, waker:
 /// Returns a lane with the rows of a batch query. `plan` must be optimized already, and `name`
 /// names what it reads.
 pub fn computed(
-    (plan, name): (LogicalPlan, String),
+    plan: LogicalPlan,
+    name: String,
     planner: Planner,
     is_checkpointed: bool,
     waker: &Waker,
 ) -> Lane {
-    inlet::lane(waker, false, move |taken: Taken, outlet: Outlet<Taken>| {
-        let replay = Arc::new(Mutex::new(Replay::new(&name, taken, is_checkpointed)));
+    inlet::lane(waker, PullMode::NonBlocking, move |taken: Taken, outlet: Outlet<Taken>| {
+        let replay = Arc::new(Mutex::new(Replay::new(
+            &name,
+            taken,
+            is_checkpointed.then(RowDigest::default),
+        )));
         let shared = replay.clone();
         let add = move |batch| lock(&shared).send(Decoded::of(Chunk::of(&batch)), &outlet);
         let receiver = Arc::new(Once::new(0, |_| Ok(()), add));

@@ -25,7 +25,7 @@ use thence_runtime::cancellation::cancelled;
 use self::lane::Partition;
 use self::watch::{Look, Watch};
 use super::decoder::Decoder;
-use super::{Heads, Waker};
+use super::{Heads, TopicContext, Waker};
 use crate::identity::start_again;
 use crate::kafka::{ATTEMPT, Description, FIRST_WAIT, READS, Reporter, TopicId, describe};
 use crate::notify::Notify;
@@ -83,12 +83,12 @@ impl Topics {
 
     pub fn open(
         &self,
-        (source, decoder): (usize, Decoder),
-        (heads, is_resuming): (&Heads, bool),
+        source: usize,
+        decoder: Decoder,
         shard: Option<&mut Shard>,
-        pool: &Pool,
-        waker: &Waker,
+        context: TopicContext<'_>,
     ) -> Result<Rc<Topic>> {
+        let TopicContext { heads, is_resuming, pool, waker } = context;
         let request = decoder.file.request.clone();
         let mut address = Address::parse(&request.path)?;
         address.settings.extend(request.topic.settings.iter().cloned());
@@ -99,7 +99,7 @@ impl Topics {
             Arc::new(consumer.map_err(|cause| address.error("start a Kafka client", cause))?);
         let patience = (!is_resuming).then_some(FIRST_WAIT);
         let count =
-            address.partitions(consumer.client(), (patience, &heads.stop), || serve(&consumer))?;
+            address.partitions(consumer.client(), patience, &heads.stop, || serve(&consumer))?;
         let id = describe(consumer.client(), &address.topic).ok().and_then(|found| found.id);
         let description = Description { id, partitions: count };
 
@@ -201,7 +201,7 @@ impl Topic {
                 growing,
             });
             if let Some(shard) = shard {
-                lane = shard.guarded(lane, (file, columns), (index, self.count.get()));
+                lane = shard.guarded(lane, file, columns, index, self.count.get());
             }
             lanes.push((name, lane));
         }
