@@ -61,7 +61,7 @@ enum CheckpointLocation {
 }
 
 /// An open checkpoint folder, on the local disk or in S3.
-pub struct Folder {
+pub struct CheckpointFolder {
     pub path: PathBuf,
     location: CheckpointLocation,
     /// The background thread of the latest write, until it is joined.
@@ -92,7 +92,7 @@ fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
     sync_folder(path.parent().unwrap_or(path))
 }
 
-impl Folder {
+impl CheckpointFolder {
     /// Opens the folder, creating and locking it if it is local.
     pub fn open(path: &Path, access: FolderAccess, temp_dir: &Path) -> Result<Self> {
         if let Location::S3(url) = Location::new(path) {
@@ -218,7 +218,7 @@ impl Folder {
     }
 }
 
-impl Drop for Folder {
+impl Drop for CheckpointFolder {
     fn drop(&mut self) {
         _ = self.settle();
     }

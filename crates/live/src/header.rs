@@ -10,20 +10,20 @@ use serde::{Deserialize, Serialize};
 use thence_error::{Error, ErrorKind, Result};
 
 use crate::chunk::Chunk;
-use crate::identity::{Description, InputKind};
+use crate::identity::{InputKind, JobDescription};
 use crate::operators::sequence::Sequence;
 use crate::operators::{Lane, each};
 use crate::per_output::PerOutput;
-use crate::report::Report;
-use crate::sinks::Written;
-use crate::state::{Restoring, Saving, Version, checkpoint_mismatch};
+use crate::report::StreamReport;
+use crate::sinks::WrittenBytes;
+use crate::state::{CheckpointVersion, Restoring, Saving, checkpoint_mismatch};
 
 /// The part of a job's state that belongs to no operator.
 #[derive(Default)]
 pub struct Header {
-    pub report: Report,
+    pub report: StreamReport,
     /// How much has been written of the results, the late rows and the rejected rows.
-    pub written: PerOutput<Written>,
+    pub written: PerOutput<WrittenBytes>,
     /// The partition and the offset of the last message that a Kafka sink sent.
     pub last_message: [i64; 2],
     /// The number of partitions of each source.
@@ -34,7 +34,7 @@ pub struct Header {
     pub late_file: String,
     /// The file name of the rejected rows, or empty if they are not kept.
     pub rejects_file: String,
-    pub job: Description,
+    pub job: JobDescription,
     pub extras: Extras,
 }
 
@@ -51,19 +51,19 @@ pub struct Extras {
 /// The part of a header that format 1 lacks.
 #[derive(Serialize, Deserialize)]
 struct Appendix {
-    job: Description,
+    job: JobDescription,
     sums: [Option<u32>; 3],
     extras: Extras,
 }
 
 #[derive(Clone, Copy)]
-enum Role {
+enum OperatorRole {
     Source,
     Sequence,
     Other,
 }
 
-impl Role {
+impl OperatorRole {
     fn of(lane: &mut Lane) -> Self {
         if lane.inputs().is_empty() {
             Self::Source
@@ -80,7 +80,7 @@ impl Header {
     /// `root`, no later run can resume from the result.
     pub fn save(&self, root: Option<&mut Lane>) -> Result<Saving> {
         let mut saving = Saving::default();
-        let Report { read, written, late, rejected, has_ended } = self.report;
+        let StreamReport { read, written, late, rejected, has_ended } = self.report;
         let counts = [read, written, late, rejected, has_ended.into()].into_iter();
         saving.numbers(counts.chain(self.lengths().into_array()).map(|count| count as i64));
         saving.numbers(self.last_message);
@@ -97,7 +97,7 @@ impl Header {
         let mut save = |lane: &mut Lane| {
             let start = operators.0.len();
             lane.save(&mut operators)?;
-            layout.extend([Role::of(lane) as i64, (operators.0.len() - start) as i64]);
+            layout.extend([OperatorRole::of(lane) as i64, (operators.0.len() - start) as i64]);
             Ok(())
         };
         root.map_or(Ok(()), |root| each(root, &mut save))?;
@@ -111,7 +111,7 @@ impl Header {
     }
 
     /// Carries over the counts and the output positions of the run that saved `before`.
-    pub fn go_on_from(&mut self, before: &Self) {
+    pub fn resume_from(&mut self, before: &Self) {
         self.report = before.report;
         self.last_message = before.last_message;
         self.written = before.written;
@@ -119,10 +119,10 @@ impl Header {
             Extras { has_legacy_types: self.extras.has_legacy_types, ..before.extras.clone() };
         // A file of late or rejected rows begins empty if its name has changed.
         if before.late_file != self.late_file {
-            self.written.late = Written::default();
+            self.written.late = WrittenBytes::default();
         }
         if before.rejects_file != self.rejects_file {
-            self.written.rejected = Written::default();
+            self.written.rejected = WrittenBytes::default();
         }
     }
 }
@@ -131,7 +131,7 @@ impl Header {
 pub struct Saved {
     pub header: Header,
     pub operators: Restoring,
-    /// Each operator's [`Role`], and its count of batches.
+    /// Each operator's [`OperatorRole`], and its count of batches.
     layout: Vec<[i64; 2]>,
 }
 
@@ -145,8 +145,9 @@ impl Saved {
         let [late_file, rejects_file] =
             restoring.texts()?.try_into().map_err(|_| checkpoint_mismatch())?;
         let mut header = Header {
-            report: Report { read, written, late, rejected, has_ended: has_ended != 0 },
-            written: PerOutput::from_array(lengths).map(|length| Written { length, sum: None }),
+            report: StreamReport { read, written, late, rejected, has_ended: has_ended != 0 },
+            written: PerOutput::from_array(lengths)
+                .map(|length| WrittenBytes { length, sum: None }),
             last_message,
             lanes,
             types,
@@ -155,7 +156,7 @@ impl Saved {
             ..Header::default()
         };
         let mut layout = Vec::new();
-        if restoring.version != Version::First {
+        if restoring.version != CheckpointVersion::First {
             let appendix = serde_json::from_str(&restoring.texts()?.concat());
             let Appendix { job, sums, extras } = appendix.map_err(|_| checkpoint_mismatch())?;
             header.job = job;
@@ -167,7 +168,7 @@ impl Saved {
         Ok(Self { header, operators: restoring, layout })
     }
 
-    fn sections(&self, role: Role) -> Result<Vec<Restoring>> {
+    fn sections(&self, role: OperatorRole) -> Result<Vec<Restoring>> {
         let mut operators = self.operators.clone();
         let mut sections = Vec::new();
         for &[saved_role, count] in &self.layout {
@@ -178,7 +179,7 @@ impl Saved {
     }
 
     pub fn sources(&self) -> Result<Vec<Restoring>> {
-        self.sections(Role::Source)
+        self.sections(OperatorRole::Source)
     }
 
     /// Returns the saved state of each lane, grouped by input. The job must be stateless.
@@ -189,29 +190,29 @@ impl Saved {
     }
 
     pub fn restore_all(mut self, root: &mut Lane) -> Result<()> {
-        if self.operators.version == Version::First {
+        if self.operators.version == CheckpointVersion::First {
             return each(root, &mut |lane| lane.restore(&mut self.operators));
         }
         let mut layout = self.layout.into_iter();
         each(root, &mut |lane| {
-            let role = Role::of(lane) as i64;
+            let role = OperatorRole::of(lane) as i64;
             let [_, count] =
                 layout.next().filter(|saved| saved[0] == role).ok_or_else(checkpoint_mismatch)?;
             lane.restore(&mut self.operators.section(count as usize)?)
         })
     }
 
-    /// Restores only the sources of a stateless `job`. For each input, `heirs` has the index of the
-    /// saved input to resume from, or `None` if it is new. Returns the results that were buffered
-    /// for ordering, which are not computed again.
+    /// Restores only the sources of a stateless `job`. For each input, `saved_indices` has the
+    /// index of the saved input to resume from, or `None` if it is new. Returns the results that
+    /// were buffered for ordering, which are not computed again.
     pub fn restore_sources(
         &self,
         root: &mut Lane,
-        job: &Description,
-        heirs: &[Option<usize>],
+        job: &JobDescription,
+        saved_indices: &[Option<usize>],
     ) -> Result<Vec<Chunk>> {
         let saved = self.sources_by_input()?;
-        let mut states = heirs.iter().flat_map(|heir| match heir {
+        let mut states = saved_indices.iter().flat_map(|saved_index| match saved_index {
             Some(index) => saved[*index].iter().cloned().map(Some).collect(),
             None => vec![None],
         });
@@ -219,20 +220,20 @@ impl Saved {
             // The root of such a job sheds the lanes of partitions that the state lacks.
             root.restore(&mut self.operators.last(0))?;
         }
-        each(root, &mut |lane| match Role::of(lane) {
-            Role::Source => states
+        each(root, &mut |lane| match OperatorRole::of(lane) {
+            OperatorRole::Source => states
                 .next()
                 .ok_or_else(checkpoint_mismatch)?
                 .map_or(Ok(()), |mut state| lane.restore(&mut state)),
             _ => Ok(()),
         })?;
-        let sequences = self.sections(Role::Sequence)?.into_iter();
+        let sequences = self.sections(OperatorRole::Sequence)?.into_iter();
         sequences.filter_map(|state| Sequence::held_in(state).transpose()).collect()
     }
 }
 
 /// Returns each input's number of lanes. A computed input has one, and `scans` has the others'.
-fn lane_counts(job: &Description, scans: &[usize]) -> Vec<usize> {
+fn lane_counts(job: &JobDescription, scans: &[usize]) -> Vec<usize> {
     let mut scans = scans.iter().copied();
     let count = |kind| if kind == InputKind::Computed { 1 } else { scans.next().unwrap_or(0) };
     job.inputs.iter().map(|input| input.kind).map(count).collect()

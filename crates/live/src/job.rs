@@ -19,24 +19,24 @@ use thence_parser::Statement;
 use thence_runtime::retry;
 use thence_store::Table;
 
-use crate::checkpoint::{Folder, FolderAccess, JOB, NEXT, STATE};
+use crate::checkpoint::{CheckpointFolder, FolderAccess, JOB, NEXT, STATE};
 use crate::chunk::Chunk;
 use crate::header::{Header, Saved};
-use crate::identity::{Description, Loads, now, resolved};
+use crate::identity::{JobDescription, Loads, now, resolved};
 use crate::notify::Notify;
 use crate::operators::watermark::Idleness;
 use crate::operators::{Lane, StreamContext};
 use crate::options::Options;
-use crate::outputs::{OutputCheckpoint, Outputs, RETRACT, Results};
-use crate::planner::{Found, Planner};
-use crate::report::Report;
+use crate::outputs::{OutputCheckpoint, Outputs, RETRACT, ResultSink};
+use crate::planner::{PlanSummary, StreamPlanner};
+use crate::report::StreamReport;
 use crate::run::Run;
 use crate::shard::Shard;
 use crate::sinks::{CheckpointedJob, Committed, Output, TableSink, TopicSink};
 use crate::sources::{Heads, KeptRows, wakeup_channel};
-use crate::state::{Restoring, Saving, Version, checkpoint_mismatch};
+use crate::state::{CheckpointVersion, Restoring, Saving, checkpoint_mismatch};
 use crate::succession::{Earlier, Inheritance, Successor};
-use crate::topic_address::Address;
+use crate::topic_address::TopicAddress;
 
 /// The default time between checkpoints.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(1);
@@ -47,9 +47,9 @@ const COMMIT_INTERVAL: Duration = Duration::from_millis(200);
 pub struct StreamJob {
     options: Options,
     heads: Arc<Heads>,
-    folder: Option<Folder>,
+    folder: Option<CheckpointFolder>,
     /// The job that the checkpoint folder belongs to, as recorded there.
-    owner: Option<Owner>,
+    owner: Option<CheckpointOwner>,
     /// The job's key in its target table, if the checkpoint folder is inside that table.
     key: Option<String>,
     /// Whether the inputs have been opened, and the query bound to them.
@@ -60,7 +60,7 @@ pub struct StreamJob {
 
 /// The contents of a checkpoint's [`JOB`].
 #[derive(PartialEq)]
-struct Owner {
+struct CheckpointOwner {
     /// The hash of the job's definition, or empty if the job has committed nothing.
     hash: String,
     /// A random name, unique to the job.
@@ -111,9 +111,9 @@ impl StreamJob {
         notify: Notify,
     ) -> Result<Self> {
         let status = options.status.clone();
-        let tell = notify.clone();
+        let show = notify.clone();
         let notify_failure = Arc::new(move |failure: Message| {
-            tell(failure.clone());
+            show(failure.clone());
             if let Some(status) = &status {
                 thence_error::lock(status).error = Some(failure.to_string());
             }
@@ -152,7 +152,7 @@ impl StreamJob {
     fn open(&mut self, path: &Path, session: &Session) -> Result<()> {
         let access =
             if self.key.is_none() { FolderAccess::OwnerOnly } else { FolderAccess::LikeDatabase };
-        let folder = Folder::open(path, access, &session.resources().temp_dir)?;
+        let folder = CheckpointFolder::open(path, access, &session.resources().temp_dir)?;
         if let Some(mut saved) = folder.read(JOB)? {
             let [hash, name] = saved.texts()?.try_into().map_err(|_| checkpoint_mismatch())?;
             let paths = saved.texts()?;
@@ -160,8 +160,10 @@ impl StreamJob {
             let bytes = bytes.column(0).as_binary::<i32>().iter().flatten().map(<[u8]>::to_vec);
             // A folder with no committed state is free for another job, or for other input.
             let owner = match folder.has_state() {
-                true => Owner { hash, name, heads: paths.into_iter().zip(bytes).collect() },
-                false => Owner { hash: String::new(), name, heads: BTreeMap::new() },
+                true => {
+                    CheckpointOwner { hash, name, heads: paths.into_iter().zip(bytes).collect() }
+                }
+                false => CheckpointOwner { hash: String::new(), name, heads: BTreeMap::new() },
             };
             lock(&self.heads.bytes).extend(owner.heads.clone());
             self.owner = Some(owner);
@@ -178,7 +180,7 @@ impl StreamJob {
     }
 
     /// Runs `statement`, which must contain a query, until its input ends or the job is stopped.
-    pub fn run(mut self, session: &Session, statement: &Statement) -> Result<Report> {
+    pub fn run(mut self, session: &Session, statement: &Statement) -> Result<StreamReport> {
         self.rejoin(session, statement).map_err(|error| statement.explain(error))?;
         use Retry::{FilesChanged, FoundCheckpoint, LostTransaction, StaticInput};
         let handled = [StaticInput, FoundCheckpoint, FilesChanged, LostTransaction];
@@ -193,7 +195,11 @@ impl StreamJob {
 
     /// Returns the saved report of a finished job whose files have since been cleared away. A query
     /// over an empty folder cannot be planned, but such a job simply has nothing to do.
-    fn idle_report(&self, session: &Session, statement: &Statement) -> Result<Option<Report>> {
+    fn idle_report(
+        &self,
+        session: &Session,
+        statement: &Statement,
+    ) -> Result<Option<StreamReport>> {
         let Some(table) = session.planner(Extent::Whole)?.target(statement)? else {
             return Ok(None);
         };
@@ -213,18 +219,18 @@ impl StreamJob {
         Ok(source.map(|_| report))
     }
 
-    /// Hashes `words` with the job's output and shard. Checkpoints store these hashes, so the
+    /// Hashes `text` with the job's output and shard. Checkpoints store these hashes, so the
     /// computation must not change.
-    fn hash(&self, words: &str, target: &str) -> String {
+    fn hash(&self, text: &str, target: &str) -> String {
         let shard =
             self.options.shard.map(|share| format!("\nshard {}/{}", share.index, share.count));
-        let digest = Sha256::digest(format!("{words}\n{target}{}", shard.unwrap_or_default()));
+        let digest = Sha256::digest(format!("{text}\n{target}{}", shard.unwrap_or_default()));
         digest.iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
     /// Returns a hash of the pipeline's name and text, if the statement is a pipeline.
     fn definition(&self, statement: &Statement, target: &str) -> Option<String> {
-        statement.pipeline().map(|words| self.hash(&words, target))
+        statement.pipeline().map(|text| self.hash(&text, target))
     }
 
     /// Returns the pipeline's checkpoint label, which gives it a separate identity.
@@ -283,7 +289,7 @@ impl StreamJob {
         let name = self.owner.as_ref().map(|owner| owner.name.clone());
         let name = name.unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
         let heads = lock(&self.heads.bytes).clone();
-        let owner = Owner { hash: hash.to_owned(), name: name.clone(), heads };
+        let owner = CheckpointOwner { hash: hash.to_owned(), name: name.clone(), heads };
         if self.owner.as_ref() != Some(&owner) {
             let bytes: ArrayRef = Arc::new(BinaryArray::from_iter_values(owner.heads.values()));
             let mut saving = Saving::default();
@@ -338,7 +344,7 @@ impl StreamJob {
         table.claim(key)?;
         let mut saved = table.state()?.map(Saved::restore).transpose()?;
         if let Some(saved) =
-            saved.as_mut().filter(|saved| saved.operators.version == Version::First)
+            saved.as_mut().filter(|saved| saved.operators.version == CheckpointVersion::First)
         {
             let owner = self.owner.as_ref().filter(|owner| !owner.hash.is_empty());
             saved.header.job.hash = owner.map_or(hash, |owner| &owner.hash).to_owned();
@@ -360,7 +366,7 @@ impl StreamJob {
         }
         let before = &saved.header;
         header.job.check_lookups(&before.job)?;
-        let is_first_format = saved.operators.version == Version::First;
+        let is_first_format = saved.operators.version == CheckpointVersion::First;
         if before.types != header.types {
             if (is_first_format || before.extras.has_legacy_types)
                 && !self.heads.legacy_types.swap(true, Ordering::Relaxed)
@@ -377,9 +383,11 @@ impl StreamJob {
                     Inheritance::Sources((0..header.job.inputs.len()).map(Some).collect());
             }
         }
-        header.go_on_from(before);
+        header.resume_from(before);
         match inheritance {
-            Inheritance::Sources(heirs) => saved.restore_sources(root, &header.job, &heirs),
+            Inheritance::Sources(saved_indices) => {
+                saved.restore_sources(root, &header.job, &saved_indices)
+            }
             _ => saved.restore_all(root).map(|()| Vec::new()),
         }
     }
@@ -389,23 +397,23 @@ impl StreamJob {
         statement: &Statement,
         hash: String,
         table: Option<&TableSink>,
-        found: &Found,
-    ) -> Description {
+        summary: &PlanSummary,
+    ) -> JobDescription {
         let home = table.map(|table| resolved(Path::new(&table.table().label(""))));
-        Description {
+        JobDescription {
             hash,
             is_named: self.options.checkpoint.is_some() || self.label().is_some(),
             pipeline: self.options.pipeline.as_ref().map(|pipeline| pipeline.name.clone()),
             definition: table.and_then(|table| self.definition(statement, &table.table().folder)),
             shard: self.options.shard.map(|share| (share.index, share.count)),
-            is_stateless: !found.is_stateful,
+            is_stateless: !summary.is_stateful,
             home: home.unwrap_or_default().to_string_lossy().into_owned(),
-            inputs: found.inputs.clone(),
-            lookups: found.lookups.clone(),
+            inputs: summary.inputs.clone(),
+            lookups: summary.lookups.clone(),
         }
     }
 
-    fn attempt(&mut self, session: &Session, statement: &Statement) -> Result<Report> {
+    fn attempt(&mut self, session: &Session, statement: &Statement) -> Result<StreamReport> {
         let sql = session.planner(Extent::Whole)?;
         let options = self.options.clone();
         let (mut table, plan, notices) = match sql.loader(statement)? {
@@ -423,21 +431,21 @@ impl StreamJob {
             (_, Output::Write(file)) => {
                 sql.refuse_overwriting_input(file).map(|()| known_as(file))?
             }
-            (_, Output::Topic(url, _)) => Address::parse(url)?.topic,
+            (_, Output::Topic(url, _)) => TopicAddress::parse(url)?.topic,
         };
         for file in options.late_file.iter().chain(&options.rejects) {
             sql.refuse_overwriting_input(file)?;
         }
-        let words = session.describe(statement)?;
-        let hash = self.hash(&words, &target);
+        let text = session.describe(statement)?;
+        let hash = self.hash(&text, &target);
         let mut saved = table.as_mut().map_or(Ok(None), |table| self.saved_in(table, &hash))?;
         let is_resuming = match table {
             Some(_) => saved.is_some(),
-            None => self.folder.as_ref().is_some_and(Folder::has_state),
+            None => self.folder.as_ref().is_some_and(CheckpointFolder::has_state),
         };
 
         let (waker, wakeups) = wakeup_channel();
-        let mut planner = Planner {
+        let mut planner = StreamPlanner {
             sql: &sql,
             heads: &self.heads,
             waker: &waker,
@@ -446,11 +454,11 @@ impl StreamJob {
                 rejected: options.rejects.is_some(),
             },
             is_resuming,
-            found: Found::default(),
+            summary: PlanSummary::default(),
             shard: options.shard.map(|share| Shard::new(share, &plan)).transpose()?,
         };
         let (mut root, retracts) = planner.root(&plan)?;
-        let found = planner.found;
+        let summary = planner.summary;
         let schema = schema_of(&plan, retracts);
         if retracts && table.is_some() {
             let message = "a table cannot take results that may be withdrawn";
@@ -460,11 +468,11 @@ impl StreamJob {
             format!("{} {}", field.name(), thence_functions::types::name(field.data_type()))
         };
         let mut header = Header {
-            lanes: found.lanes.clone(),
-            types: found.columns.iter().map(spell).collect(),
+            lanes: summary.lanes.clone(),
+            types: summary.columns.iter().map(spell).collect(),
             late_file: options.late_file.as_ref().map_or(String::new(), known_as),
             rejects_file: options.rejects.as_ref().map_or(String::new(), known_as),
-            job: self.describe(statement, hash.clone(), table.as_ref(), &found),
+            job: self.describe(statement, hash.clone(), table.as_ref(), &summary),
             ..Header::default()
         };
         header.extras.has_legacy_types = self.heads.legacy_types.load(Ordering::Relaxed);
@@ -482,7 +490,7 @@ impl StreamJob {
             }
         }
         if let Some(table) = table.as_ref().filter(|_| self.key.is_some() && !header.job.is_named) {
-            let stream = key_of(&self.hash(&words, &fold_name(table.name())));
+            let stream = key_of(&self.hash(&text, &fold_name(table.name())));
             let loads = Loads { table: table.table(), stream };
             loads.check_first()?;
             if !self.is_trial {
@@ -491,7 +499,7 @@ impl StreamJob {
         }
         let inheritance = saved.as_ref().map(|saved| successor.inheritance(saved)).transpose()?;
         if self.is_trial {
-            return Ok(Report::default());
+            return Ok(StreamReport::default());
         } else if let Some(Inheritance::Sources(_)) = inheritance {
             notices.push(message!("the query has changed, and goes on from where it was; to read its input from the start, give {} an empty folder", Setting::Checkpoint));
         }
@@ -509,7 +517,7 @@ impl StreamJob {
             saved = self.recover(topic.as_ref())?;
         }
         if let Some(Saved { header: before, .. }) = &saved {
-            found.topics.resume_with(&before.lanes)?;
+            summary.topics.resume_with(&before.lanes)?;
             topic.iter().try_for_each(|topic| topic.check_id(&before.extras.topic_id))?;
         }
         let inheritance = inheritance.unwrap_or(Inheritance::Whole);
@@ -518,19 +526,19 @@ impl StreamJob {
 
         // A job that reads its own table would find its own results new.
         let feeds_itself =
-            |table: &TableSink| found.inputs.iter().any(|input| input.reads_table(table.name()));
-        let flushes = found.flushes || table.as_ref().is_some_and(feeds_itself);
+            |table: &TableSink| summary.inputs.iter().any(|input| input.reads_table(table.name()));
+        let flushes = summary.flushes || table.as_ref().is_some_and(feeds_itself);
         let is_all = header.extras.is_last;
         let job = name.as_ref().map(|name| crc32fast::hash(name.as_bytes()));
         let committed = header.written.map(|written| Committed { written, is_all, job });
         let spools =
             self.folder.as_ref().map(|folder| folder.spools(header.lengths())).transpose()?;
-        let results = table.map(|table| Results::Table(table.into()));
+        let results = table.map(|table| ResultSink::Table(table.into()));
         let mut outputs = Outputs::open(
             &options,
-            results.or(topic.map(|topic| Results::Topic(topic.into()))),
+            results.or(topic.map(|topic| ResultSink::Topic(topic.into()))),
             schema.clone(),
-            &found.columns,
+            &summary.columns,
             &sql.pool().resources.temp_dir,
             spools.map(|spools| OutputCheckpoint { spools, committed }),
         )?;
@@ -543,7 +551,7 @@ impl StreamJob {
         }
         let idleness = Idleness {
             timeout: options.idle_timeout,
-            partitions: found.partitions,
+            partitions: summary.partitions,
             is_stalled: false,
         };
         let cx = StreamContext {
@@ -556,11 +564,11 @@ impl StreamJob {
             late: 0,
             kept: options.late_file.as_ref().map(|_| Vec::new()),
             rejected: Default::default(),
-            notices: found.notices.into_iter().chain(notices).collect(),
+            notices: summary.notices.into_iter().chain(notices).collect(),
         };
         let folder = self.folder.as_mut();
         let status = options.status;
-        Run { root, topics: found.topics, outputs, cx, wakeups, folder, header, flushes, status }
+        Run { root, topics: summary.topics, outputs, cx, wakeups, folder, header, flushes, status }
             .finish(&sql, &self.heads, interval)
     }
 }

@@ -16,9 +16,9 @@ use thence_error::{Error, ErrorCode, ErrorKind, Result, lock};
 use thence_runtime::cancellation::cancelled;
 
 use crate::notify::Notify;
-use crate::topic_address::Address;
+use crate::topic_address::TopicAddress;
 
-pub use self::description::{Description, TopicId, describe};
+pub use self::description::{TopicDescription, TopicId, describe};
 
 /// How long a job that has no checkpoint to go on from waits for its first answer.
 pub const FIRST_WAIT: Duration = Duration::from_secs(20);
@@ -35,7 +35,7 @@ pub const READS: &[(&str, &str)] = &[
     ("enable.partition.eof", "true"),
 ];
 
-impl Address {
+impl TopicAddress {
     /// Builds a client's configuration. The user's settings override `defaults`, but not `needed`.
     pub fn config(&self, defaults: &[(&str, &str)], needed: &[(&str, &str)]) -> ClientConfig {
         let mut config = ClientConfig::new();
@@ -135,7 +135,7 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(address: &Address, notify: &Notify) -> Self {
+    pub fn new(address: &TopicAddress, notify: &Notify) -> Self {
         Self { label: address.label(), notify: notify.clone(), last: Mutex::default() }
     }
 

@@ -49,6 +49,6 @@ mod topic_address;
 pub use job::StreamJob;
 pub use options::{Options, Pipeline, duration};
 pub use outputs::RETRACT;
-pub use report::Report;
+pub use report::StreamReport;
 pub use request::{GivenOptions, LatePolicy, ReplacedPolicy, StreamScript, omissions};
 pub use sinks::Output;

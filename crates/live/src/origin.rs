@@ -13,10 +13,10 @@ use thence_files::output::to_text;
 pub const EXTRA_COLUMNS: [&str; 3] = ["_file", "_line", "_watermark"];
 
 /// The most characters of a row that a message shows.
-const SHOWN: usize = 400;
+const MAX_SHOWN_CHARS: usize = 400;
 
 /// The file, the positions and the original values of one run of a source's rows.
-pub struct Origin {
+pub struct RowOrigin {
     pub file: String,
     pub first: Position,
     /// Each row's number, unless they count up from the first.
@@ -28,15 +28,15 @@ pub struct Origin {
     pub columns: Vec<ArrayRef>,
 }
 
-/// Maps a chunk's rows to their [`Origin`]. Rows that an operator has produced have no origin.
+/// Maps a chunk's rows to their [`RowOrigin`]. Rows that an operator has produced have no origin.
 #[derive(Clone, Default)]
 pub struct Trace {
-    pub origin: Option<Arc<Origin>>,
+    pub origin: Option<Arc<RowOrigin>>,
     /// Each row's index in the origin, or `None` if the chunk has all the origin's rows in order.
     pub rows: Option<UInt32Array>,
 }
 
-impl Origin {
+impl RowOrigin {
     fn position(&self, index: usize) -> Position {
         self.first.with(
             self.numbers
@@ -47,13 +47,13 @@ impl Origin {
 }
 
 impl Trace {
-    pub fn place(&self, row: usize) -> usize {
+    pub fn origin_index(&self, row: usize) -> usize {
         self.rows.as_ref().map_or(row, |rows| rows.value(row) as usize)
     }
 
     pub fn take(&self, rows: &UInt32Array) -> Self {
         let indices =
-            self.origin.as_ref().map(|_| rows.unary(|row| self.place(row as usize) as u32));
+            self.origin.as_ref().map(|_| rows.unary(|row| self.origin_index(row as usize) as u32));
         Self { origin: self.origin.clone(), rows: indices }
     }
 
@@ -61,20 +61,25 @@ impl Trace {
     pub fn shown(&self, row: usize) -> Option<String> {
         let origin = self.origin.as_ref()?;
         let cell = |(name, array): (&String, &ArrayRef)| {
-            let text = to_text(&array.slice(self.place(row), 1)).ok()?;
+            let text = to_text(&array.slice(self.origin_index(row), 1)).ok()?;
             Some(format!("{name} = {}", text.as_string::<i32>().iter().next()?.unwrap_or("NULL")))
         };
         let values = || {
             origin.names.iter().zip(&origin.columns).filter_map(cell).collect::<Vec<_>>().join(", ")
         };
         let text = self.text(row).map_or_else(values, str::to_owned);
-        Some(text.chars().take(SHOWN).chain(text.chars().nth(SHOWN).map(|_| '…')).collect())
+        Some(
+            text.chars()
+                .take(MAX_SHOWN_CHARS)
+                .chain(text.chars().nth(MAX_SHOWN_CHARS).map(|_| '…'))
+                .collect(),
+        )
     }
 
     /// Returns the rows' source columns by name, followed by [`EXTRA_COLUMNS`].
     pub fn whole(&self, watermarks: ArrayRef) -> Result<RecordBatch> {
         let indices: UInt32Array =
-            (0..watermarks.len()).map(|row| self.place(row) as u32).collect();
+            (0..watermarks.len()).map(|row| self.origin_index(row) as u32).collect();
         let mut columns: Vec<(&str, ArrayRef)> = Vec::new();
         if let Some(origin) = &self.origin {
             for (name, array) in origin.names.iter().zip(&origin.columns) {
@@ -98,7 +103,7 @@ impl Trace {
 impl Places for Trace {
     fn locate_row_error(&self, Fault { row, error }: Fault) -> Error {
         match &self.origin {
-            Some(origin) => error.in_file(&origin.file).at(origin.position(self.place(row))),
+            Some(origin) => error.in_file(&origin.file).at(origin.position(self.origin_index(row))),
             None => error,
         }
     }
@@ -111,7 +116,7 @@ impl Places for Trace {
                 .chain(memchr::memchr_iter(b'\n', text.as_bytes()).map(|end| end + 1))
                 .collect()
         });
-        let line = origin.position(self.place(row)).number().checked_sub(*first)?;
+        let line = origin.position(self.origin_index(row)).number().checked_sub(*first)?;
         text[*starts.get(line as usize)?..].lines().next()
     }
 }

@@ -18,14 +18,15 @@ use crate::origin::EXTRA_COLUMNS;
 use crate::per_output::PerOutput;
 use crate::sinks;
 use crate::sinks::{
-    CheckpointedJob, Committed, Output, Sink, SinkContext, TableSink, TopicSink, Written, named,
+    CheckpointedJob, Committed, Output, Sink, SinkContext, TableSink, TopicSink, WrittenBytes,
+    named,
 };
 use crate::sources::Heads;
 
 /// The column that is true in a row that withdraws an earlier one.
 pub const RETRACT: &str = "_retract";
 
-pub enum Results {
+pub enum ResultSink {
     Sink(Box<dyn Sink>),
     Topic(Box<TopicSink>),
     Table(Box<TableSink>),
@@ -40,7 +41,7 @@ pub struct OutputCheckpoint<'c> {
 }
 
 pub struct Outputs {
-    results: Results,
+    results: ResultSink,
     schema: SchemaRef,
     late: Option<(Box<dyn Sink>, SchemaRef)>,
     rejects: Option<Box<dyn Sink>>,
@@ -88,7 +89,7 @@ impl Outputs {
     /// `sources` has the columns of all the sources.
     pub fn open(
         options: &Options,
-        opened: Option<Results>,
+        opened: Option<ResultSink>,
         schema: SchemaRef,
         sources: &[Field],
         temp_dir: &Path,
@@ -103,7 +104,7 @@ impl Outputs {
             };
         let results = match (opened, &options.output) {
             (None, Output::Write(write_options)) => {
-                Results::Sink(open(SPOOLS.results, committed.results, write_options, &schema)?)
+                ResultSink::Sink(open(SPOOLS.results, committed.results, write_options, &schema)?)
             }
             (opened, _) => opened.expect("the caller has opened it"),
         };
@@ -129,9 +130,9 @@ impl Outputs {
 
     fn sinks(&mut self) -> [Option<&mut dyn Sink>; 3] {
         let results: &mut dyn Sink = match &mut self.results {
-            Results::Sink(sink) => sink.as_mut(),
-            Results::Topic(sink) => sink.as_mut(),
-            Results::Table(sink) => sink.as_mut(),
+            ResultSink::Sink(sink) => sink.as_mut(),
+            ResultSink::Topic(sink) => sink.as_mut(),
+            ResultSink::Table(sink) => sink.as_mut(),
         };
         [
             Some(results),
@@ -152,7 +153,7 @@ impl Outputs {
     }
 
     /// Writes the late and rejected rows of the last pull. Returns the number of rejected rows.
-    pub fn set_aside(&mut self, cx: &mut StreamContext) -> Result<u64> {
+    pub fn write_late_and_rejected(&mut self, cx: &mut StreamContext) -> Result<u64> {
         if let Some(((sink, schema), kept)) = self.late.as_mut().zip(cx.kept.as_mut()) {
             let column =
                 |batch: &RecordBatch, field: &Field| match batch.column_by_name(field.name()) {
@@ -177,8 +178,8 @@ impl Outputs {
     }
 
     /// Returns how much each output has written, and the files to sync before a checkpoint says so.
-    pub fn mark(&mut self) -> Result<(PerOutput<Written>, Vec<File>)> {
-        let mut written_by_output = [Written::default(); 3];
+    pub fn mark(&mut self) -> Result<(PerOutput<WrittenBytes>, Vec<File>)> {
+        let mut written_by_output = [WrittenBytes::default(); 3];
         let mut files = Vec::new();
         for (written, sink) in written_by_output.iter_mut().zip(self.sinks()) {
             let file;
@@ -191,13 +192,13 @@ impl Outputs {
     /// The Kafka sink, if it has rows to commit.
     pub fn transaction(&mut self) -> Option<&mut TopicSink> {
         match &mut self.results {
-            Results::Topic(topic) if topic.is_open() => Some(topic),
+            ResultSink::Topic(topic) if topic.is_open() => Some(topic),
             _ => None,
         }
     }
 
     pub fn table(&mut self) -> Option<&mut TableSink> {
-        if let Results::Table(table) = &mut self.results { Some(table) } else { None }
+        if let ResultSink::Table(table) = &mut self.results { Some(table) } else { None }
     }
 
     pub fn finish(&mut self) -> Result<()> {

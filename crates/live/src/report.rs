@@ -2,7 +2,7 @@
 
 /// A job's row counts, summed over all its runs.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Report {
+pub struct StreamReport {
     pub read: u64,
     pub written: u64,
     pub late: u64,

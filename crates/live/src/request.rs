@@ -15,7 +15,7 @@ use thence_runtime::quantities::count;
 use crate::job::StreamJob;
 use crate::notify::Notify;
 use crate::options::Options;
-use crate::report::Report;
+use crate::report::StreamReport;
 use crate::sinks::Output;
 
 /// What to do at a row that comes after its watermark.
@@ -140,7 +140,7 @@ impl<'s> StreamScript<'s> {
         session: &mut Session,
         stop: Arc<AtomicBool>,
         notify: Notify,
-    ) -> Result<Report> {
+    ) -> Result<StreamReport> {
         self.check(options)?;
         let job = StreamJob::new(options.clone(), session, stop, notify)?;
         let unused = WriteOptions::new(Target::Stdout, None, None)?;
@@ -152,7 +152,7 @@ impl<'s> StreamScript<'s> {
 }
 
 /// Returns notices of how many rows were dropped as late or rejected, and where they are kept.
-pub fn omissions(report: &Report, options: &Options) -> Vec<String> {
+pub fn omissions(report: &StreamReport, options: &Options) -> Vec<String> {
     let kept = |file: &Option<WriteOptions>| match file.as_ref().map(|file| &file.target) {
         Some(Target::File(path)) => format!(", and kept in {}", path.display()),
         _ => String::new(),

@@ -11,18 +11,18 @@ use thence_error::{Error, ErrorKind, Message, Result, Setting, lock, message};
 use thence_parser::in_sql_words;
 use thence_runtime::cancellation::cancelled;
 
-use crate::checkpoint::{Folder, NEXT, STATE};
+use crate::checkpoint::{CheckpointFolder, NEXT, STATE};
 use crate::header::Header;
 use crate::identity::start_again;
 use crate::operators::{Lane, Pulled, StreamContext, each};
 use crate::outputs::Outputs;
 use crate::per_output::PerOutput;
-use crate::report::Report;
+use crate::report::StreamReport;
 use crate::sinks::InputStatus;
 use crate::sources::{Heads, Topics, Wakeups};
 
 /// How often an idle job wakes to check for a signal or a time-out.
-const NAP: Duration = Duration::from_millis(20);
+const IDLE_WAIT: Duration = Duration::from_millis(20);
 /// The time between two reports of the state's size to the memory pool.
 const MEASURING_GAP: Duration = Duration::from_millis(500);
 /// Checkpoints take at most `1 / CHECKPOINT_SHARE` of the job's time.
@@ -37,16 +37,21 @@ pub struct Run<'j> {
     pub outputs: Outputs,
     pub cx: StreamContext,
     pub wakeups: Wakeups,
-    pub folder: Option<&'j mut Folder>,
+    pub folder: Option<&'j mut CheckpointFolder>,
     pub header: Header,
-    /// See [`Found::flushes`](crate::planner::Found::flushes).
+    /// See [`PlanSummary::flushes`](crate::planner::PlanSummary::flushes).
     pub flushes: bool,
     pub status: Option<Arc<Mutex<Status>>>,
 }
 
 impl Run<'_> {
     /// Runs the job until its input ends or it is stopped.
-    pub fn finish(mut self, sql: &Planner, heads: &Heads, interval: Duration) -> Result<Report> {
+    pub fn finish(
+        mut self,
+        sql: &Planner,
+        heads: &Heads,
+        interval: Duration,
+    ) -> Result<StreamReport> {
         let before = self.header.report;
         self.reopen(heads)?;
         match self.drive(sql, heads, interval) {
@@ -102,8 +107,8 @@ impl Run<'_> {
 
     fn drive(&mut self, sql: &Planner, heads: &Heads, interval: Duration) -> Result<()> {
         let mut due = Instant::now();
-        let mut has_news = true;
-        let mut said = BTreeSet::new();
+        let mut has_uncommitted = true;
+        let mut shown_notices = BTreeSet::new();
         let mut memory = sql.pool().resources.reservation();
         let mut measured = Instant::now();
         loop {
@@ -121,13 +126,13 @@ impl Run<'_> {
             let pulled =
                 if report.has_ended || is_stopped { Ok(Pulled::End) } else { self.root.pull(cx) };
             cx.rejected.absorb(sql.take_rejected())?;
-            report.rejected += self.outputs.set_aside(cx)? + self.topics.take_skipped();
+            report.rejected +=
+                self.outputs.write_late_and_rejected(cx)? + self.topics.take_skipped();
             report.read += std::mem::take(&mut cx.read);
             report.late += std::mem::take(&mut cx.late);
-            let notices = cx
-                .notices
-                .drain(..)
-                .filter(|notice| said.len() < MAX_NOTICES && said.insert(notice.clone()));
+            let notices = cx.notices.drain(..).filter(|notice| {
+                shown_notices.len() < MAX_NOTICES && shown_notices.insert(notice.clone())
+            });
             notices
                 .chain(cx.idleness.notice(cx.now))
                 .for_each(|notice| (heads.notify)(notice.spelled(in_sql_words)));
@@ -140,14 +145,14 @@ impl Run<'_> {
             {
                 Ok(Pulled::Chunk(chunk)) => {
                     report.written += chunk.rows as u64;
-                    has_news = true;
+                    has_uncommitted = true;
                     self.outputs.write(chunk)?;
                 }
                 Ok(Pulled::Waiting) => {
-                    if !has_news {
+                    if !has_uncommitted {
                         self.publish()?;
                     }
-                    self.wakeups.wait(NAP);
+                    self.wakeups.wait(IDLE_WAIT);
                 }
                 Ok(Pulled::End) => {
                     report.has_ended |= !is_stopped;
@@ -166,7 +171,7 @@ impl Run<'_> {
             }
             let is_free = match (self.outputs.table(), &self.folder) {
                 (Some(table), _) => {
-                    has_news = has_news || table.has_news();
+                    has_uncommitted = has_uncommitted || table.needs_commit();
                     due = if table.is_full() { self.cx.now } else { due };
                     true
                 }
@@ -175,7 +180,7 @@ impl Run<'_> {
                 }
             };
             let is_expiring = self.outputs.transaction().is_some_and(|topic| topic.is_expiring());
-            if is_expiring || (is_free && has_news && self.cx.now >= due) {
+            if is_expiring || (is_free && has_uncommitted && self.cx.now >= due) {
                 let started = Instant::now();
                 self.checkpoint()?;
                 self.publish()?;
@@ -187,7 +192,7 @@ impl Run<'_> {
                     interval.max(CHECKPOINT_SHARE * started.elapsed())
                 };
                 due = (started + pause).max(Instant::now() + interval / 2);
-                has_news = false;
+                has_uncommitted = false;
             }
         }
     }
@@ -205,7 +210,7 @@ impl Run<'_> {
     fn publish(&mut self) -> Result<()> {
         let Some(status) = &self.status else { return Ok(()) };
         let mut lag = None;
-        let Report { read, written, late, rejected, .. } = self.header.report;
+        let StreamReport { read, written, late, rejected, .. } = self.header.report;
         let mut marks = Vec::new();
         each(&mut self.root, &mut |lane| {
             marks.extend(lane.mark());
@@ -263,7 +268,7 @@ fn refuse_new_rows(
     while !heads.stop.load(Ordering::Relaxed) {
         match source.pull(cx)? {
             Pulled::End => return Ok(()),
-            Pulled::Waiting => wakeups.wait(NAP),
+            Pulled::Waiting => wakeups.wait(IDLE_WAIT),
             Pulled::Chunk(chunk) if chunk.rows == 0 && cx.rejected.is_empty() => {}
             Pulled::Chunk(chunk) => {
                 let message = "the input has new rows, but the job has ended, and has given results that they would change";

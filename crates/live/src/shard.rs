@@ -20,7 +20,7 @@ use thence_plan::file_table::FileTable;
 use thence_plan::logical;
 use thence_plan::logical::{AsOf, Triggered, Watermarked};
 
-use crate::operators::{Lane, Operator, Pulled, StreamContext, chunk};
+use crate::operators::{Lane, Pulled, StreamContext, StreamOperator, chunk};
 
 /// The most keys that are remembered with their partitions.
 const MAX_KEYS: usize = 1 << 20;
@@ -337,7 +337,7 @@ impl Guard {
     }
 }
 
-impl Operator for Guard {
+impl StreamOperator for Guard {
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let chunk = chunk!(self.input.pull(cx)?);
         let texts = self

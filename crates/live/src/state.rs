@@ -22,7 +22,7 @@ pub struct Saving(pub Vec<RecordBatch>);
 
 /// The format version of a checkpoint.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Version {
+pub enum CheckpointVersion {
     /// Format 1 identifies files by path, has no checksum of outputs, and does not describe its
     /// job.
     First,
@@ -33,7 +33,7 @@ pub enum Version {
 #[derive(Clone)]
 pub struct Restoring {
     batches: std::vec::IntoIter<RecordBatch>,
-    pub version: Version,
+    pub version: CheckpointVersion,
 }
 
 /// Returns the error for a saved state whose layout is not what the job expects.
@@ -105,7 +105,8 @@ impl Restoring {
     /// Decodes the contents of a checkpoint file.
     pub fn open(bytes: &[u8]) -> Result<Self> {
         let (number, body) = ENVELOPE.open_with_version(bytes)?;
-        let version = if number == 1 { Version::First } else { Version::Second };
+        let version =
+            if number == 1 { CheckpointVersion::First } else { CheckpointVersion::Second };
         Ok(Self { batches: decode_all(body)?.into_iter(), version })
     }
 

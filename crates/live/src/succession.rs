@@ -16,11 +16,11 @@ use thence_store::Table;
 
 use crate::header::Saved;
 use crate::identity::{
-    Description, Input, InputKind, Ledger, Sighting, Taken, first_format_marks, is_pattern,
+    InputKind, JobDescription, JobInput, Ledger, Sighting, Taken, first_format_marks, is_pattern,
     relocated, resolved, sight, start_again,
 };
-use crate::sources::{Decoder, KeptRows, values_of_row};
-use crate::state::{Restoring, Version};
+use crate::sources::{KeptRows, SourceDecoder, values_of_row};
+use crate::state::{CheckpointVersion, Restoring};
 
 /// A stream that has committed to the table.
 pub struct Earlier {
@@ -57,7 +57,7 @@ impl Earlier {
         !job.is_named && (job.hash == hash || is_same_pipeline)
     }
 
-    fn job(&self) -> &Description {
+    fn job(&self) -> &JobDescription {
         &self.saved.header.job
     }
 }
@@ -74,7 +74,7 @@ pub enum Inheritance {
 
 /// A job that has been planned, and has yet to find its state.
 pub struct Successor<'s> {
-    job: &'s Description,
+    job: &'s JobDescription,
     /// The names and types of the columns of the job's sources.
     types: &'s [String],
     sql: &'s Planner,
@@ -87,7 +87,7 @@ fn refusal(message: impl Into<String>, cure: &str) -> Error {
 }
 
 impl<'s> Successor<'s> {
-    pub fn new(job: &'s Description, types: &'s [String], sql: &'s Planner) -> Self {
+    pub fn new(job: &'s JobDescription, types: &'s [String], sql: &'s Planner) -> Self {
         Self { job, types, sql, sightings: vec![OnceCell::new(); job.inputs.len()] }
     }
 
@@ -104,7 +104,12 @@ impl<'s> Successor<'s> {
 
     /// Whether this job's `input` shares a path, a table or a topic with `theirs`, an input of the
     /// `other` job.
-    fn shares_place(&self, input: usize, other: &Description, theirs: &Input) -> Result<bool> {
+    fn shares_location(
+        &self,
+        input: usize,
+        other: &JobDescription,
+        theirs: &JobInput,
+    ) -> Result<bool> {
         let ours = &self.job.inputs[input];
         let are_other_shards =
             self.job.shard.zip(other.shard).is_some_and(|(a, b)| a.1 == b.1 && a.0 != b.0);
@@ -140,14 +145,14 @@ impl<'s> Successor<'s> {
     }
 
     fn overlaps(&self, saved: &Saved) -> Result<bool> {
-        if saved.operators.version == Version::First {
+        if saved.operators.version == CheckpointVersion::First {
             return Ok(saved.header.report.written > 0 && self.may_overlap_first_format(saved)?);
         }
         let other = &saved.header.job;
         let sources = saved.sources()?;
         for input in 0..self.job.inputs.len() {
             for theirs in &other.inputs {
-                if self.shares_place(input, other, theirs)? {
+                if self.shares_location(input, other, theirs)? {
                     return Ok(true);
                 }
             }
@@ -167,7 +172,7 @@ impl<'s> Successor<'s> {
         let names = |types: &[String]| {
             Vec::from_iter(types.iter().map(|column| column.split(' ').next().map(str::to_owned)))
         };
-        let reads_nothing = |input: &Input| input.names.is_empty() && input.paths.is_empty();
+        let reads_nothing = |input: &JobInput| input.names.is_empty() && input.paths.is_empty();
         if names(self.types) != names(&saved.header.types)
             || self.job.inputs.iter().all(reads_nothing)
         {
@@ -191,7 +196,7 @@ impl<'s> Successor<'s> {
         let pool = self.sql.pool();
         let columns = (0..file.schema.fields().len()).collect();
         let keeps = KeptRows { late: false, rejected: true };
-        let decoder = Decoder::new(
+        let decoder = SourceDecoder::new(
             file.clone(),
             columns,
             keeps,
@@ -205,7 +210,7 @@ impl<'s> Successor<'s> {
     }
 
     /// Returns the pipeline that `other` belongs to, if it still exists and is not this job's.
-    fn rival(&self, other: &Description) -> Option<thence_store::Entry> {
+    fn rival(&self, other: &JobDescription) -> Option<thence_store::Entry> {
         let name = other.pipeline.as_ref().filter(|_| other.pipeline != self.job.pipeline)?;
         self.sql.pipeline(name)
     }
@@ -235,7 +240,7 @@ impl<'s> Successor<'s> {
                 return Err(refusal(message, "run those as they were"));
             }
         };
-        if earlier.saved.operators.version == Version::First {
+        if earlier.saved.operators.version == CheckpointVersion::First {
             let message = "a stream of an earlier release seems to have loaded this input into the table, so this one would load rows twice";
             Err(refusal(message, "run that one once as it was, and then edit it"))
         } else if earlier.job().is_named {
@@ -266,7 +271,7 @@ impl<'s> Successor<'s> {
             );
             refusal(message, "run it as it was")
         };
-        if saved.operators.version == Version::First {
+        if saved.operators.version == CheckpointVersion::First {
             return Err(edited("an earlier release wrote its state"));
         } else if !self.job.is_stateless || !other.is_stateless {
             return Err(edited("it groups, joins, orders or counts rows, or did so"));
@@ -291,7 +296,7 @@ impl<'s> Successor<'s> {
             return Ok(Some(vec![Some(0)]));
         }
         let sources = saved.sources_by_input()?;
-        let mut heirs = Vec::new();
+        let mut saved_indices = Vec::new();
         for (input, ours) in inputs.iter().enumerate() {
             let mut shared = Vec::new();
             for (index, theirs) in other.inputs.iter().enumerate() {
@@ -299,22 +304,22 @@ impl<'s> Successor<'s> {
                     [source] => self.shares_file(input, source),
                     _ => Ok(false),
                 };
-                if self.shares_place(input, other, theirs)? || is_file_shared()? {
+                if self.shares_location(input, other, theirs)? || is_file_shared()? {
                     shared.push(index);
                 }
             }
             let is_free = |index: &usize| {
-                other.inputs[*index].kind == ours.kind && !heirs.contains(&Some(*index))
+                other.inputs[*index].kind == ours.kind && !saved_indices.contains(&Some(*index))
             };
-            let heir = shared.iter().copied().find(is_free);
-            if heir.is_none() && !shared.is_empty() {
+            let saved_index = shared.iter().copied().find(is_free);
+            if saved_index.is_none() && !shared.is_empty() {
                 return Ok(None);
             }
-            heirs.push(heir);
+            saved_indices.push(saved_index);
         }
         // A topic's partitions are saved by the topic's index among the sources.
-        let keeps_order = heirs.iter().copied().eq((0..other.inputs.len()).map(Some));
-        let is_complete = heirs.iter().flatten().count() == other.inputs.len();
-        Ok((is_complete && (keeps_order || !self.job.reads_topic())).then_some(heirs))
+        let keeps_order = saved_indices.iter().copied().eq((0..other.inputs.len()).map(Some));
+        let is_complete = saved_indices.iter().flatten().count() == other.inputs.len();
+        Ok((is_complete && (keeps_order || !self.job.reads_topic())).then_some(saved_indices))
     }
 }

@@ -6,13 +6,13 @@ use thence_runtime::Resources;
 
 /// `kafka://host:9092[,host:9092…]/topic[?setting=value&…]`
 #[derive(Clone)]
-pub struct Address {
+pub struct TopicAddress {
     pub brokers: String,
     pub topic: String,
     pub settings: Vec<(String, String)>,
 }
 
-impl Address {
+impl TopicAddress {
     pub fn parse(url: &str) -> Result<Self> {
         let (location, query) = url.split_once('?').unwrap_or((url, ""));
         let parts = location.strip_prefix("kafka://").and_then(|rest| rest.split_once('/'));

@@ -13,7 +13,7 @@ use thence_plan::snapshot::Snapshot;
 use thence_runtime::Resources;
 
 use super::{is_pattern, resolved, sight, start_again};
-use crate::topic_address::Address;
+use crate::topic_address::TopicAddress;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum InputKind {
@@ -27,7 +27,7 @@ pub enum InputKind {
 
 /// One of a job's sources. The static side of a join is not one.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Input {
+pub struct JobInput {
     pub kind: InputKind,
     /// The input's files, folders and patterns, [resolved].
     pub paths: Vec<String>,
@@ -39,7 +39,7 @@ pub struct Input {
 
 /// What a checkpoint records about its job, so that a later run can tell whether to resume from it.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Description {
+pub struct JobDescription {
     /// A hash of the query, everything that it uses, and its output.
     pub hash: String,
     /// Whether the user named a checkpoint for the job, which gives it a separate identity.
@@ -54,7 +54,7 @@ pub struct Description {
     pub is_stateless: bool,
     /// The folder of the table that the job writes to, [resolved], or empty if there is none.
     pub home: String,
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<JobInput>,
     pub lookups: Vec<Lookup>,
 }
 
@@ -75,16 +75,18 @@ impl Lookup {
             }
             Ok(Self { name: file.request.path.clone(), sum: sum.finalize() })
         };
-        let files = Input::of_plan(side, resources)?.files;
+        let files = JobInput::of_plan(side, resources)?.files;
         files.iter().filter(|file| !file.request.is_static).map(lookup).collect()
     }
 }
 
-impl Description {
+impl JobDescription {
     /// Returns the path of the job's only source, if that is a folder or a pattern with no files
     /// now.
     pub fn emptied_source(&self, resources: &Resources) -> Option<&str> {
-        let [Input { kind: InputKind::Files, paths, .. }] = &self.inputs[..] else { return None };
+        let [JobInput { kind: InputKind::Files, paths, .. }] = &self.inputs[..] else {
+            return None;
+        };
         let path = Path::new(paths.first()?);
         let folder = path.ancestors().find(|folder| !is_pattern(folder))?;
         let is_empty = folder.read_dir().is_ok() && listed(path, resources).ok()?.is_empty();
@@ -107,7 +109,7 @@ impl Description {
     }
 }
 
-impl Input {
+impl JobInput {
     pub fn of_scan(file: &FileTable, resources: &Resources) -> Result<Self> {
         let mut input = Self::empty(InputKind::Files);
         input.kind = input.add(file, resources)?;
@@ -145,7 +147,7 @@ impl Input {
             || request.upload.is_some()
             || matches!(&*request.path, "-" | "/dev/stdin");
         if file.flow == Flow::Topic {
-            self.names.push(format!("topic {}", Address::parse(&request.path)?.topic));
+            self.names.push(format!("topic {}", TopicAddress::parse(&request.path)?.topic));
             Ok(InputKind::Topic)
         } else if is_private {
             self.names.push(file.table.name().to_owned());

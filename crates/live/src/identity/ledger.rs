@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use thence_error::Result;
 
-use super::stamp::Node;
+use super::stamp::FileNode;
 use super::{Fingerprint, Root, Stamp, Taken, now, resolved};
-use crate::state::{Restoring, Saving, Version, checkpoint_mismatch};
+use crate::state::{CheckpointVersion, Restoring, Saving, checkpoint_mismatch};
 
 /// How many files that have left the source are remembered, in case they come back.
 const MAX_DEPARTED: usize = 10_000;
@@ -104,7 +104,7 @@ impl Record {
         let [id, whereabouts, departed, was_renamed, rest @ ..] = *numbers;
         let [inode, born, length, modified, changed, rest @ ..] = rest;
         let [read, head, has_sum, sum, next_line, rows, rejected, is_drained] = rest;
-        let node = Node { inode: inode as u64, born };
+        let node = FileNode { inode: inode as u64, born };
         let sum = (has_sum != 0).then_some(sum as u32);
         let record = Self {
             path: paths.next()?,
@@ -270,7 +270,7 @@ impl Ledger {
     }
 
     pub fn restore(restoring: &mut Restoring) -> Result<Self> {
-        if restoring.version == Version::First {
+        if restoring.version == CheckpointVersion::First {
             return Self::restore_first_format(restoring);
         }
         let [title, path, checkpoint] =
@@ -279,7 +279,7 @@ impl Ledger {
             return Err(checkpoint_mismatch());
         }
         let [inode, born, is_counted] = restoring.numbers()?;
-        let node = Node { inode: inode as u64, born };
+        let node = FileNode { inode: inode as u64, born };
         let paths = restoring.compressed()?;
         let mut paths = paths.split(|&byte| byte == 0).map(|path| OsStr::from_bytes(path).into());
         let numbers = restoring.compressed()?;

@@ -13,7 +13,7 @@ use thence_files::input::Located;
 use thence_runtime::Resources;
 
 use super::search::{Naming, files_near, generations};
-use super::stamp::Node;
+use super::stamp::FileNode;
 use super::{FileId, HEAD_BYTES, Handles, Ledger, Record, Root, Sighting, Whereabouts, now};
 
 /// The most pairs of a record and a file that are tried when looking for a copy under any name.
@@ -21,11 +21,11 @@ const MAX_PAIRS: usize = 100_000;
 
 /// The outcome of [`reconcile`]: the files to read, and the anomalies to report.
 #[derive(Default)]
-pub struct Matched {
+pub struct Reconciliation {
     /// The files that are still to be read, listed or not.
     pub known: BTreeMap<FileId, Sighting>,
     /// The files that match no record, in the order in which to read them.
-    pub new: Vec<NewFile>,
+    pub new: Vec<UnrecordedFile>,
     /// Files from which rows were taken, and whose paths now have other content.
     pub replaced: Vec<FileId>,
     /// Paths whose file was moved out and replaced by one that begins with all the same rows.
@@ -36,13 +36,13 @@ pub struct Matched {
     pub links: Vec<PathBuf>,
 }
 
-pub struct NewFile {
+pub struct UnrecordedFile {
     pub sighting: Sighting,
     /// The original path of a log generation that was created and rotated out between two listings.
     pub rotated_from: Option<PathBuf>,
 }
 
-struct Matcher<'m> {
+struct FileMatcher<'m> {
     ledger: &'m mut Ledger,
     handles: &'m mut Handles,
     root: &'m Root,
@@ -60,7 +60,7 @@ struct Matcher<'m> {
     heads: HashMap<usize, Vec<u8>>,
     /// The records whose files were moved out in this round, as they were before the move.
     vacated: Vec<(FileId, Record)>,
-    matched: Matched,
+    matched: Reconciliation,
 }
 
 /// How a source's root folder relates to the one in its ledger.
@@ -80,7 +80,7 @@ pub fn reconcile(
     root: Root,
     listing: &[Sighting],
     resources: &Resources,
-) -> Result<Matched> {
+) -> Result<Reconciliation> {
     // In a copy of the folder every node is new, and the old ones are the original's files.
     let change = if root.node == ledger.root().node {
         RootChange::SameFolder
@@ -90,7 +90,7 @@ pub fn reconcile(
         RootChange::Copied
     };
     ledger.rebase(&root);
-    let mut matcher = Matcher {
+    let mut matcher = FileMatcher {
         unmatched: ledger.records().keys().copied().collect(),
         ledger,
         handles,
@@ -103,7 +103,7 @@ pub fn reconcile(
         rewritten: HashSet::default(),
         heads: HashMap::default(),
         vacated: Vec::new(),
-        matched: Matched::default(),
+        matched: Reconciliation::default(),
     };
     matcher.by_path(|record, file| record.stamp.node == file.stamp.node && record.is_present())?;
     matcher.by_node()?;
@@ -120,7 +120,7 @@ pub fn reconcile(
     Ok(matched)
 }
 
-impl Matcher<'_> {
+impl FileMatcher<'_> {
     fn record(&self, id: FileId) -> &Record {
         &self.ledger.records()[&id]
     }
@@ -195,7 +195,7 @@ impl Matcher<'_> {
     }
 
     fn by_node(&mut self) -> Result<()> {
-        let mut by_node = HashMap::<Node, Vec<usize>>::default();
+        let mut by_node = HashMap::<FileNode, Vec<usize>>::default();
         for &index in self.free.iter().filter(|&&index| self.listing[index].stamp.node.is_known()) {
             by_node.entry(self.listing[index].stamp.node).or_default().push(index);
         }
@@ -435,14 +435,14 @@ impl Matcher<'_> {
                     && sighting.open()?.verify(&before)?.is_none_or(|_| before.rows == 0);
                 if is_between {
                     let rotated_from = Some(before.path.clone());
-                    self.matched.new.push(NewFile { sighting, rotated_from });
+                    self.matched.new.push(UnrecordedFile { sighting, rotated_from });
                 }
             }
         }
         Ok(())
     }
 
-    fn finish(mut self) -> Result<Matched> {
+    fn finish(mut self) -> Result<Reconciliation> {
         self.missed_generations()?;
         for id in self.unmatched(Record::is_present) {
             let record = self.record(id).clone();
@@ -463,7 +463,9 @@ impl Matcher<'_> {
         let mut seen: HashSet<_> = self.matched.known.values().map(key).collect();
         for file in self.free.iter().map(|&index| &self.listing[index]) {
             if seen.insert(key(file)) || !file.stamp.node.is_known() {
-                self.matched.new.push(NewFile { sighting: file.clone(), rotated_from: None });
+                self.matched
+                    .new
+                    .push(UnrecordedFile { sighting: file.clone(), rotated_from: None });
             } else {
                 self.matched.links.push(file.located.location.name().to_owned());
             }

@@ -31,7 +31,7 @@ mod stamp;
 
 use thence_error::{Error, ErrorKind, Message, Setting, message};
 
-pub use self::description::{Description, Input, InputKind, Lookup};
+pub use self::description::{InputKind, JobDescription, JobInput, Lookup};
 pub use self::digest::{RowDigest, Taken};
 pub use self::fingerprint::{Fingerprint, HEAD_BYTES};
 pub use self::handle::{Handle, Handles, Sighting, TAIL_BYTES, raced};

@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 use thence_storage::Location;
 
 use super::Stamp;
-use super::stamp::Node;
+use super::stamp::FileNode;
 
 /// A search reads at most this many names.
 const MAX_NAMES: usize = 50_000;
@@ -17,7 +17,7 @@ const MAX_NAMES: usize = 50_000;
 #[derive(Clone, Default, PartialEq)]
 pub struct Root {
     pub path: PathBuf,
-    pub node: Node,
+    pub node: FileNode,
     /// The path of the job's checkpoint, which reveals when a whole project has moved.
     pub checkpoint: PathBuf,
 }
@@ -130,7 +130,7 @@ pub fn generations(path: &Path, naming: Naming) -> Vec<PathBuf> {
         other.strip_prefix(&*name).is_some_and(is_generation)
             || (naming == Naming::Any && inserted() == Some(true))
     };
-    let beside = entries(path.parent().unwrap_or(path)).take(MAX_NAMES);
-    let named = beside.filter(|entry| fits(&entry.file_name().to_string_lossy()));
+    let siblings = entries(path.parent().unwrap_or(path)).take(MAX_NAMES);
+    let named = siblings.filter(|entry| fits(&entry.file_name().to_string_lossy()));
     named.map(|entry| entry.path()).collect()
 }

@@ -14,7 +14,7 @@ const TICK: i64 = SECOND / 50;
 /// A file's identity in its file system. Inode numbers are reused, but seldom with the same birth
 /// time. Device numbers are left out, since a reboot or a remount changes them.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Node {
+pub struct FileNode {
     /// 0 for an object, and for a file whose node is not known.
     pub inode: u64,
     /// The birth time, or 0 if the file system does not report one.
@@ -25,7 +25,7 @@ pub struct Node {
 /// has a digest of its tag in their place.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Stamp {
-    pub node: Node,
+    pub node: FileNode,
     pub length: u64,
     pub modified: i64,
     /// The inode's change time, which no program can set. It is 0 if it cannot vouch for the
@@ -41,7 +41,7 @@ pub fn now() -> i64 {
     nanos(SystemTime::now())
 }
 
-impl Node {
+impl FileNode {
     pub fn is_known(self) -> bool {
         self.inode != 0
     }
@@ -55,7 +55,7 @@ impl Stamp {
         // files.
         let tick = if metadata.ctime_nsec() == 0 { 2 * SECOND } else { TICK };
         Self {
-            node: Node { inode: metadata.ino(), born: metadata.created().map_or(0, nanos) },
+            node: FileNode { inode: metadata.ino(), born: metadata.created().map_or(0, nanos) },
             length: metadata.len(),
             modified: time(metadata.mtime(), metadata.mtime_nsec()),
             changed: if now().abs_diff(changed) > tick as u64 { changed } else { 0 },
@@ -70,7 +70,7 @@ impl Stamp {
                 .fold(0, |number, &byte| number << 8 | i64::from(byte))
         };
         let tag = version.tag.as_ref().map_or(0, digest);
-        Self { node: Node::default(), length: version.bytes, modified: tag, changed: tag }
+        Self { node: FileNode::default(), length: version.bytes, modified: tag, changed: tag }
     }
 
     /// Whether the stamp `later` proves that the file's content is unchanged since this stamp.

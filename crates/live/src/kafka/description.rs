@@ -17,7 +17,7 @@ pub type TopicId = [i64; 2];
 
 /// A topic's id and number of partitions, as a broker reports them.
 #[derive(Clone, Copy)]
-pub struct Description {
+pub struct TopicDescription {
     /// `None` for brokers before Kafka 2.8, which give no id.
     pub id: Option<TopicId>,
     pub partitions: usize,
@@ -27,7 +27,7 @@ pub struct Description {
 pub fn describe<C: ClientContext>(
     client: &Client<C>,
     topic: &str,
-) -> Result<Description, RDKafkaErrorCode> {
+) -> Result<TopicDescription, RDKafkaErrorCode> {
     match ask_controller(client, topic) {
         Err(code) if code != RDKafkaErrorCode::UnknownTopicOrPartition => {
             ask_any_broker(client, topic)
@@ -39,21 +39,21 @@ pub fn describe<C: ClientContext>(
 fn ask_any_broker<C: ClientContext>(
     client: &Client<C>,
     topic: &str,
-) -> Result<Description, RDKafkaErrorCode> {
+) -> Result<TopicDescription, RDKafkaErrorCode> {
     let metadata = client
         .fetch_metadata(Some(topic), ATTEMPT)
         .map_err(|cause| cause.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Fail))?;
     let topic_metadata = metadata.topics().first().ok_or(RDKafkaErrorCode::Fail)?;
     match topic_metadata.error() {
         Some(code) => Err(code.into()),
-        None => Ok(Description { id: None, partitions: topic_metadata.partitions().len() }),
+        None => Ok(TopicDescription { id: None, partitions: topic_metadata.partitions().len() }),
     }
 }
 
 fn ask_controller<C: ClientContext>(
     client: &Client<C>,
     topic: &str,
-) -> Result<Description, RDKafkaErrorCode> {
+) -> Result<TopicDescription, RDKafkaErrorCode> {
     let name = CString::new(topic).map_err(|_| RDKafkaErrorCode::InvalidTopic)?;
     let timeout = ATTEMPT.as_millis() as i32;
     let handle = client.native_ptr();
@@ -93,7 +93,7 @@ fn ask_controller<C: ClientContext>(
 /// # Safety
 ///
 /// `event` must be a live event.
-unsafe fn read(event: *mut native::rd_kafka_event_t) -> Result<Description, RDKafkaErrorCode> {
+unsafe fn read(event: *mut native::rd_kafka_event_t) -> Result<TopicDescription, RDKafkaErrorCode> {
     // SAFETY: every pointer is into the event, and is used only if it is not null or has a count.
     unsafe {
         match RDKafkaErrorCode::from(native::rd_kafka_event_error(event)) {
@@ -122,6 +122,6 @@ unsafe fn read(event: *mut native::rd_kafka_event_t) -> Result<Description, RDKa
                 native::rd_kafka_Uuid_least_significant_bits(uuid),
             ]
         });
-        Ok(Description { id: id.filter(|id| *id != [0; 2]), partitions })
+        Ok(TopicDescription { id: id.filter(|id| *id != [0; 2]), partitions })
     }
 }

@@ -13,7 +13,7 @@ use thence_exec::{Batch, Group, Groups, Piecewise, first_appearances, record};
 use thence_kernels::NO_WATERMARK;
 
 use super::gather::by_time;
-use super::{Lane, Operator, Pulled, StreamContext};
+use super::{Lane, Pulled, StreamContext, StreamOperator};
 use crate::chunk::{Chunk, joined};
 use crate::state::{Restoring, Saving, checkpoint_mismatch};
 
@@ -36,7 +36,7 @@ struct Pane {
     groups: Groups,
 }
 
-pub struct Aggregate {
+pub struct StreamAggregate {
     input: Lane,
     plan: Piecewise,
     closing: Closing,
@@ -51,10 +51,10 @@ pub fn group_of(plan: &Piecewise) -> &Group {
 }
 
 fn too_many(cx: &StreamContext) -> thence_error::Error {
-    cx.too_much("the open groups", "group by a shorter window")
+    cx.out_of_memory("the open groups", "group by a shorter window")
 }
 
-impl Aggregate {
+impl StreamAggregate {
     pub fn lane(input: Lane, plan: Piecewise, mut closing: Closing) -> Lane {
         closing.fixed.retain(|_| closing.on_watermark);
         let whole = group_of(&plan);
@@ -148,7 +148,7 @@ impl Aggregate {
     }
 }
 
-impl Operator for Aggregate {
+impl StreamOperator for StreamAggregate {
     fn state_bytes(&self) -> usize {
         self.panes.values().map(|pane| pane.groups.bytes()).sum()
     }
@@ -220,7 +220,7 @@ pub struct Distinct {
     pub plan: Piecewise,
 }
 
-impl Operator for Distinct {
+impl StreamOperator for Distinct {
     fn state_bytes(&self) -> usize {
         self.groups.bytes()
     }

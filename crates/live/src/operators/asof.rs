@@ -11,36 +11,36 @@ use thence_files::Fault;
 use thence_join::{AsOfPlan, RightTimes, TickReader, TickWidth};
 use thence_kernels::{NO_WATERMARK, Step, Tick};
 
-use super::{Lane, Operator, Pulled, StreamContext};
+use super::{Lane, Pulled, StreamContext, StreamOperator};
 use crate::chunk::{Chunk, split, turns};
 use crate::operators::floor::Floor;
 use crate::state::{Restoring, Saving};
 
 /// A store of the right rows that can still be a left row's match.
-pub trait Versions<T> {
+pub trait RightRows<T> {
     fn times(plan: &Piecewise) -> &Times;
 
     /// Adds right rows, whose known times are no earlier than those of any rows added before.
-    fn add(&mut self, right: RecordBatch, join: &Terms) -> Result<()>;
+    fn add(&mut self, right: RecordBatch, join: &JoinRules) -> Result<()>;
 
     /// Drops rows that are not needed, given that no left row will come before `at`. Returns about
     /// how many bytes are held, which exceeds `memory` only if they are all needed.
-    fn trim(&mut self, at: Option<T>, join: &Terms, memory: usize) -> Result<usize>;
+    fn trim(&mut self, at: Option<T>, join: &JoinRules, memory: usize) -> Result<usize>;
 
     /// Joins `left` to its matches. Every right row that these left rows can see has been added.
-    fn matched<'a>(&mut self, left: Batch<'a>, join: &Terms) -> Result<Batch<'a>>;
+    fn matched<'a>(&mut self, left: Batch<'a>, join: &JoinRules) -> Result<Batch<'a>>;
 
     /// Returns rows for a checkpoint, which rebuild this state when added in order.
     fn rows(&mut self) -> Result<Vec<RecordBatch>>;
 }
 
 /// The join's compiled plan and its rules for times.
-pub struct Terms {
+pub struct JoinRules {
     pub plan: Piecewise,
     pub as_of: AsOfPlan,
 }
 
-impl Terms {
+impl JoinRules {
     /// The limits past which a row can be forgotten: on its known time, and on its event.
     ///
     /// A best row that is too old leaves its key with no match, so it can go only if every row that
@@ -72,9 +72,9 @@ impl Terms {
     }
 }
 
-pub struct AsOf<T, V> {
+pub struct StreamAsOf<T, V> {
     sides: [Lane; 2],
-    terms: Terms,
+    terms: JoinRules,
     /// Maps the left stream's time to the join's `at` time.
     floor: Floor,
     is_right_endless: bool,
@@ -93,7 +93,7 @@ fn tick<T: Tick>(reader: &TickReader, time: i64, data_type: &DataType) -> Result
     Ok((array.logical_null_count() == 0).then(|| ticks[0]))
 }
 
-impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
+impl<T: Tick, V: RightRows<T> + 'static> StreamAsOf<T, V> {
     pub fn lane(
         sides: [Lane; 2],
         plan: Piecewise,
@@ -101,7 +101,7 @@ impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
         is_right_endless: bool,
         versions: V,
     ) -> Result<Lane> {
-        let terms = Terms { as_of: V::times(&plan).plan(TickWidth::Narrow)?, plan };
+        let terms = JoinRules { as_of: V::times(&plan).plan(TickWidth::Narrow)?, plan };
         let frontiers = [NO_WATERMARK; 2];
         let have_ended = [false; 2];
         Ok(Box::new(Self {
@@ -169,13 +169,13 @@ impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
     }
 }
 
-impl<T: Tick, V: Versions<T> + 'static> Operator for AsOf<T, V> {
+impl<T: Tick, V: RightRows<T> + 'static> StreamOperator for StreamAsOf<T, V> {
     fn state_bytes(&self) -> usize {
         self.version_bytes
     }
 
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
-        let mut has_news = self.waiting.is_none() && self.read(0, cx)?;
+        let mut has_advanced = self.waiting.is_none() && self.read(0, cx)?;
         if self.have_ended[0] {
             // A right row that comes late even now would have changed a result.
             if self.have_ended[1] || self.is_right_endless {
@@ -197,15 +197,19 @@ impl<T: Tick, V: Versions<T> + 'static> Operator for AsOf<T, V> {
         if self.waiting.is_some() || known <= next {
             self.version_bytes = self.versions.trim(next, &self.terms, cx.memory)?;
             if self.version_bytes > cx.memory {
-                return Err(cx.too_much(
+                return Err(cx.out_of_memory(
                     "the right rows of an as-of join",
                     "limit their age with WITHIN, or with MAX AGE if they have events",
                 ));
             }
-            has_news |= self.read(1, cx)?;
+            has_advanced |= self.read(1, cx)?;
         }
-        cx.idleness.is_stalled |= !has_news && self.waiting.is_some();
-        Ok(if has_news { Pulled::Chunk(Chunk::empty(self.frontier())) } else { Pulled::Waiting })
+        cx.idleness.is_stalled |= !has_advanced && self.waiting.is_some();
+        Ok(if has_advanced {
+            Pulled::Chunk(Chunk::empty(self.frontier()))
+        } else {
+            Pulled::Waiting
+        })
     }
 
     fn inputs(&mut self) -> Vec<&mut Lane> {

@@ -11,7 +11,7 @@ use thence_join::{RightTimes, TimedRows};
 use thence_kernels::{At, Held, Incoming, KeyTable, NO_KEY, Sweep, Tick};
 use thence_runtime::batch_bytes;
 
-use super::asof::{Terms, Versions};
+use super::asof::{JoinRules, RightRows};
 use crate::chunk::{joined, sorted_by, split};
 
 /// When there are more batches, or more superseded rows, than these limits, each key's best row is
@@ -20,7 +20,7 @@ const MAX_BATCHES: usize = 256;
 const MAX_LOSERS: usize = 1 << 18;
 
 /// A batch of which some rows are not yet usable.
-struct Pending<T: Tick> {
+struct PendingBatch<T: Tick> {
     ids: Vec<u32>,
     /// Each row's known time, event time and usable time.
     times: RightTimes<T>,
@@ -33,14 +33,14 @@ pub struct Best<T: Tick> {
     sweep: Sweep<T>,
     batches: Vec<RecordBatch>,
     /// The batches with rows that are not yet usable, in order of usable time.
-    pending: VecDeque<Pending<T>>,
+    pending: VecDeque<PendingBatch<T>>,
     /// How many rows were left when the batches were last packed.
     packed: usize,
     /// How many bytes were left when rows were last dropped.
     trimmed: usize,
 }
 
-impl<T: Tick> Pending<T> {
+impl<T: Tick> PendingBatch<T> {
     fn incoming(&mut self) -> Incoming<'_, T> {
         let versions = self.times.versions();
         Incoming { ids: &self.ids, versions, next: &mut self.next }
@@ -71,7 +71,7 @@ fn gathered(
 impl<T: Tick> Best<T> {
     /// The rows that are not yet usable.
     fn unseen(&self) -> Vec<RecordBatch> {
-        let rest = |Pending { next, .. }: &Pending<T>| {
+        let rest = |PendingBatch { next, .. }: &PendingBatch<T>| {
             split(&self.batches[next.batch as usize], next.row as usize).1
         };
         self.pending.iter().map(rest).collect()
@@ -112,7 +112,13 @@ impl<T: Tick> Best<T> {
 
     /// Rebuilds the state without the keys whose best row is too old for any left row from `at` on.
     /// This is done only if more than `max_expired` keys have expired.
-    fn expire(&mut self, won: RecordBatch, at: T, join: &Terms, max_expired: usize) -> Result<()> {
+    fn expire(
+        &mut self,
+        won: RecordBatch,
+        at: T,
+        join: &JoinRules,
+        max_expired: usize,
+    ) -> Result<()> {
         let is_fresh = join.fresh(Self::times(&join.plan), &won, at)?;
         if is_fresh.false_count() > max_expired {
             let unseen = self.unseen();
@@ -126,12 +132,12 @@ impl<T: Tick> Best<T> {
     }
 }
 
-impl<T: Tick> Versions<T> for Best<T> {
+impl<T: Tick> RightRows<T> for Best<T> {
     fn times(plan: &Piecewise) -> &Times {
         &join_of(plan).times
     }
 
-    fn add(&mut self, right: RecordBatch, join: &Terms) -> Result<()> {
+    fn add(&mut self, right: RecordBatch, join: &JoinRules) -> Result<()> {
         let operator = join_of(&join.plan);
         let batch = Batch::from(right.clone());
         let TimedRows { times, has_times: valid, .. } =
@@ -157,13 +163,13 @@ impl<T: Tick> Versions<T> for Best<T> {
             let ids = self.keys.intern(&keys);
             let next = Held { batch: self.batches.len() as u16, row: 0 };
             self.sweep.grow(self.keys.count());
-            self.pending.push_back(Pending { ids, times, next });
+            self.pending.push_back(PendingBatch { ids, times, next });
             self.batches.push(right);
             Ok(())
         }
     }
 
-    fn trim(&mut self, at: Option<T>, join: &Terms, memory: usize) -> Result<usize> {
+    fn trim(&mut self, at: Option<T>, join: &JoinRules, memory: usize) -> Result<usize> {
         while let Some((pending, at)) = self.pending.front_mut().zip(at) {
             self.sweep
                 .admit(&mut pending.incoming(), |usable| join.as_of.timing.rule.sees(at, usable));
@@ -189,7 +195,7 @@ impl<T: Tick> Versions<T> for Best<T> {
         Ok(bytes)
     }
 
-    fn matched<'a>(&mut self, mut left: Batch<'a>, join: &Terms) -> Result<Batch<'a>> {
+    fn matched<'a>(&mut self, mut left: Batch<'a>, join: &JoinRules) -> Result<Batch<'a>> {
         let operator = join_of(&join.plan);
         let (at, valid) = operator.times.of_left::<T>(&join.as_of, &left)?;
         let mut ids = self.keys.find(&operator.keys[0].read(&left)?);
@@ -200,7 +206,7 @@ impl<T: Tick> Versions<T> for Best<T> {
         let nothing = (self.batches.len(), 0);
         while matched_rows.len() < left.rows {
             let rest = (&ids[matched_rows.len()..], At(&at[matched_rows.len()..]));
-            let incoming = self.pending.front_mut().map(Pending::incoming);
+            let incoming = self.pending.front_mut().map(PendingBatch::incoming);
             self.sweep.advance(&join.as_of.timing.rule, incoming, rest, |chosen| {
                 matched_rows.push(
                     chosen.map_or(nothing, |(winner, _)| {

@@ -17,32 +17,32 @@ use thence_kernels::NO_WATERMARK;
 
 use super::aggregate::{Closing, group_of};
 use super::resumable::Boxed;
-use super::{Lane, Operator, Pulled, StreamContext, resumable};
+use super::{Lane, Pulled, StreamContext, StreamOperator, resumable};
 use crate::chunk::Chunk;
 use crate::state::{Restoring, Saving, row, table};
 
-type Row = Vec<ScalarValue>;
+type ScalarRow = Vec<ScalarValue>;
 
 /// A guess at the bytes of an accumulator or a key, with all that goes with it.
 const CELL_BYTES: usize = 256;
 
 /// A group that has not closed yet.
-struct Open {
-    key: Row,
+struct OpenGroup {
+    key: ScalarRow,
     accumulators: Vec<Boxed>,
     /// For each `DISTINCT` aggregate, the values seen so far.
-    seen: Vec<HashSet<Row>>,
+    seen: Vec<HashSet<ScalarRow>>,
     /// The number of rows added since the group was last emitted.
     unsent: u64,
     /// The result last emitted, which the next one retracts.
-    given: Option<Row>,
+    given: Option<ScalarRow>,
 }
 
 #[derive(Default)]
-struct Pane {
+struct CountingPane {
     /// The index in `groups` of each normalized key.
-    places: HashMap<Row, usize>,
-    groups: Vec<Open>,
+    group_indices: HashMap<ScalarRow, usize>,
+    groups: Vec<OpenGroup>,
 }
 
 pub struct Counting {
@@ -50,19 +50,20 @@ pub struct Counting {
     plan: Piecewise,
     closing: Closing,
     every: u64,
-    panes: BTreeMap<i64, Pane>,
+    panes: BTreeMap<i64, CountingPane>,
     has_ended: bool,
 }
 
 /// Result rows, and whether each is a retraction.
 #[derive(Default)]
-struct Results(Vec<Row>, Vec<bool>);
+struct Changelog(Vec<ScalarRow>, Vec<bool>);
 
-impl Results {
-    fn give(&mut self, group: &mut Open) -> Result<()> {
+impl Changelog {
+    fn give(&mut self, group: &mut OpenGroup) -> Result<()> {
         let values =
             group.accumulators.iter_mut().map(|accumulator| accumulator.evaluate().map_df_err());
-        let row: Row = group.key.iter().cloned().map(Ok).chain(values).collect::<Result<_>>()?;
+        let row: ScalarRow =
+            group.key.iter().cloned().map(Ok).chain(values).collect::<Result<_>>()?;
         for (row, retracts) in group
             .given
             .replace(row.clone())
@@ -79,7 +80,7 @@ impl Results {
 
     fn close(
         &mut self,
-        panes: &mut BTreeMap<i64, Pane>,
+        panes: &mut BTreeMap<i64, CountingPane>,
         is_due: impl Fn(i64) -> bool,
     ) -> Result<()> {
         while let Some(pane) = panes.first_entry().filter(|pane| is_due(*pane.key())) {
@@ -93,11 +94,11 @@ impl Results {
     }
 }
 
-fn open(plan: &Piecewise, key: Row) -> Result<Open> {
+fn open(plan: &Piecewise, key: ScalarRow) -> Result<OpenGroup> {
     let aggregates = &group_of(plan).aggregates;
     let accumulators =
         aggregates.iter().map(|aggregate| aggregate.accumulator()).collect::<Result<_>>()?;
-    Ok(Open {
+    Ok(OpenGroup {
         key,
         accumulators,
         seen: vec![HashSet::default(); aggregates.len()],
@@ -107,7 +108,7 @@ fn open(plan: &Piecewise, key: Row) -> Result<Open> {
 }
 
 /// Normalizes a key, so that keys that are equal in SQL are equal as Rust values.
-fn identity(key: &[ScalarValue]) -> Result<Row> {
+fn identity(key: &[ScalarValue]) -> Result<ScalarRow> {
     let same = |value: &ScalarValue| match has_sort_form(&value.data_type()) {
         true => ScalarValue::try_from_array(&normal(&value.to_array()?), 0),
         false => Ok(value.clone()),
@@ -120,7 +121,7 @@ impl Counting {
         Box::new(Self { input, plan, closing, every, panes: BTreeMap::new(), has_ended: false })
     }
 
-    fn add(&mut self, chunk: &Chunk, results: &mut Results) -> Result<()> {
+    fn add(&mut self, chunk: &Chunk, results: &mut Changelog) -> Result<()> {
         let group = group_of(&self.plan);
         let batch = chunk.batch();
         let keys = batch.arrays(group.keys.iter().copied())?;
@@ -137,9 +138,9 @@ impl Counting {
             let time = marks
                 .filter(|marks| marks.times.is_valid(row_index))
                 .map_or(i64::MAX, |marks| marks.times.value(row_index));
-            let Pane { places, groups } = self.panes.entry(time).or_default();
+            let CountingPane { group_indices, groups } = self.panes.entry(time).or_default();
             let key = row(&keys, row_index)?;
-            let group_index = *places.entry(identity(&key)?).or_insert(groups.len());
+            let group_index = *group_indices.entry(identity(&key)?).or_insert(groups.len());
             if group_index == groups.len() {
                 groups.push(open(&self.plan, key)?);
             }
@@ -168,7 +169,7 @@ impl Counting {
         Ok(())
     }
 
-    fn chunk(&self, Results(rows, retracts): Results) -> Result<Pulled> {
+    fn chunk(&self, Changelog(rows, retracts): Changelog) -> Result<Pulled> {
         let group = group_of(&self.plan);
         let batch = table(&rows)?;
         let typed = batch.columns().iter().zip(self.plan.root.types()).enumerate().map(
@@ -188,14 +189,14 @@ impl Counting {
     }
 }
 
-impl Operator for Counting {
+impl StreamOperator for Counting {
     fn state_bytes(&self) -> usize {
         let groups: usize = self.panes.values().map(|pane| pane.groups.len()).sum();
         groups * self.plan.root.outputs.len() * CELL_BYTES
     }
 
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
-        let mut results = Results::default();
+        let mut results = Changelog::default();
         match self.input.pull(cx)? {
             Pulled::Chunk(chunk) => {
                 let chunk = chunk.through(&self.plan.root.inputs[0], &self.plan.job)?;
@@ -207,7 +208,7 @@ impl Operator for Counting {
                 })?;
                 if self.state_bytes() > cx.memory {
                     return Err(
-                        cx.too_much("the open groups", "close them with TRIGGER ON WATERMARK")
+                        cx.out_of_memory("the open groups", "close them with TRIGGER ON WATERMARK")
                     );
                 }
             }
@@ -231,14 +232,14 @@ impl Operator for Counting {
         saving.numbers(
             self.panes.iter().flat_map(|(&time, pane)| pane.groups.iter().map(move |_| time)),
         );
-        let mut groups: Vec<&mut Open> =
+        let mut groups: Vec<&mut OpenGroup> =
             self.panes.values_mut().flat_map(|pane| &mut pane.groups).collect();
         saving.values(groups.iter().map(|group| &group.key))?;
         saving.numbers(groups.iter().map(|group| group.unsent as i64));
         saving.numbers(groups.iter().map(|group| group.given.is_some().into()));
         saving.values(groups.iter().flat_map(|group| &group.given))?;
         for (index, aggregate) in group_of(&self.plan).aggregates.iter().enumerate() {
-            let state = |group: &mut &mut Open| {
+            let state = |group: &mut &mut OpenGroup| {
                 resumable::state(&mut group.accumulators[index], &aggregate.function)
             };
             saving.values(&groups.iter_mut().map(state).collect::<Result<Vec<_>>>()?)?;
@@ -287,7 +288,7 @@ impl Operator for Counting {
         }
         for (time, group) in times.into_iter().zip(groups) {
             let pane = self.panes.entry(time).or_default();
-            pane.places.insert(identity(&group.key)?, pane.groups.len());
+            pane.group_indices.insert(identity(&group.key)?, pane.groups.len());
             pane.groups.push(group);
         }
         Ok(())

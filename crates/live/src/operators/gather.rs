@@ -6,7 +6,7 @@ use thence_exec::Piecewise;
 use thence_functions::ticks;
 use thence_runtime::batch_bytes;
 
-use super::{Lane, Operator, Pulled, StreamContext, chunk};
+use super::{Lane, Pulled, StreamContext, StreamOperator, chunk};
 use crate::chunk::{Chunk, joined, sorted_by};
 use crate::state::{Restoring, Saving};
 
@@ -30,7 +30,7 @@ impl Gather {
     }
 }
 
-impl Operator for Gather {
+impl StreamOperator for Gather {
     fn state_bytes(&self) -> usize {
         self.bytes
     }
@@ -50,9 +50,10 @@ impl Operator for Gather {
                 Pulled::Chunk(_) => {}
             }
             if self.bytes > cx.memory {
-                return Err(
-                    cx.too_much("the rows that wait for the end of the input", "use thence sql")
-                );
+                return Err(cx.out_of_memory(
+                    "the rows that wait for the end of the input",
+                    "use thence sql",
+                ));
             }
             return Ok(Pulled::Chunk(Chunk::new(Vec::new(), 0)));
         }
@@ -85,14 +86,14 @@ impl Operator for Gather {
 
 /// Runs a batch plan on each chunk separately. The plan must never combine rows of different times,
 /// and all the input rows of one time must be in one chunk.
-pub struct Slices {
+pub struct TimeSlices {
     pub input: Lane,
     pub plan: Piecewise,
     /// The index of the time column in the result.
     pub column: usize,
 }
 
-impl Operator for Slices {
+impl StreamOperator for TimeSlices {
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let chunk = chunk!(self.input.pull(cx)?);
         let result = if chunk.rows == 0 {

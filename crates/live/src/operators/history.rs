@@ -10,14 +10,14 @@ use thence_kernels::{KeyTable, NO_KEY};
 use thence_runtime::batch_bytes;
 
 use super::asof;
-use super::asof::Terms;
+use super::asof::JoinRules;
 use crate::chunk::joined;
 
 /// When there are more batches than this, they are concatenated.
 const MAX_BATCHES: usize = 256;
 
 #[derive(Default)]
-pub struct History {
+pub struct RightHistory {
     keys: KeyTable,
     batches: Vec<RecordBatch>,
     /// For each key, the batch and the row of each version.
@@ -31,12 +31,12 @@ fn join_of(plan: &Piecewise) -> &Join {
     plan.root.operator().expect("the plan is one join")
 }
 
-impl asof::Versions<i128> for History {
+impl asof::RightRows<i128> for RightHistory {
     fn times(plan: &Piecewise) -> &Times {
         &join_of(plan).versions.as_ref().expect("it is an as-of join").times
     }
 
-    fn add(&mut self, right: RecordBatch, join: &Terms) -> Result<()> {
+    fn add(&mut self, right: RecordBatch, join: &JoinRules) -> Result<()> {
         let ids = self.keys.intern(&join_of(&join.plan).keys[1].read(&right.clone().into())?);
         self.versions.resize(self.keys.count(), Vec::new());
         for (row, id) in ids.into_iter().enumerate().filter(|(_, id)| *id != NO_KEY) {
@@ -47,7 +47,7 @@ impl asof::Versions<i128> for History {
         Ok(())
     }
 
-    fn trim(&mut self, at: Option<i128>, join: &Terms, memory: usize) -> Result<usize> {
+    fn trim(&mut self, at: Option<i128>, join: &JoinRules, memory: usize) -> Result<usize> {
         // A deletion's own event need not be that by which the rows that it withdraws are ranked.
         let versions = join_of(&join.plan).versions.as_ref().expect("it is an as-of join");
         let is_plain = versions.deletions.is_empty() || join.as_of.timing.event.is_none();
@@ -65,7 +65,11 @@ impl asof::Versions<i128> for History {
         Ok(self.bytes)
     }
 
-    fn matched<'a>(&mut self, left: Batch<'a>, Terms { plan, .. }: &Terms) -> Result<Batch<'a>> {
+    fn matched<'a>(
+        &mut self,
+        left: Batch<'a>,
+        JoinRules { plan, .. }: &JoinRules,
+    ) -> Result<Batch<'a>> {
         let mut ids = self.keys.find(&join_of(plan).keys[0].read(&left)?);
         ids.sort_unstable();
         ids.dedup();

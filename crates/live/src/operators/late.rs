@@ -16,7 +16,7 @@ use thence_functions::types::{is_calendar, tick};
 use thence_kernels::Pace;
 use thence_kernels::calendar::SECOND;
 
-use super::{Lane, Operator, Pulled, StreamContext, chunk};
+use super::{Lane, Pulled, StreamContext, StreamOperator, chunk};
 use crate::chunk::{Chunk, Marks};
 use crate::operators::floor::{Base, Floor};
 
@@ -122,7 +122,7 @@ impl Late {
     fn count(&self, chunk: &Chunk, late: &[u32], cx: &mut StreamContext) -> Result<()> {
         // A row may have become several, as in a hop.
         let mut once = late.to_vec();
-        once.dedup_by_key(|row| chunk.trace.place(*row as usize));
+        once.dedup_by_key(|row| chunk.trace.origin_index(*row as usize));
         cx.late += once.len() as u64;
         if let Some(kept) = &mut cx.kept {
             let late_rows = chunk.take(&once.into())?;
@@ -137,7 +137,7 @@ impl Late {
     }
 }
 
-impl Operator for Late {
+impl StreamOperator for Late {
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         if let Some(failure) = cx.failure.as_ref().filter(|_| self.has_failed) {
             return Err(failure.clone());

@@ -25,7 +25,7 @@ use self::watermark::Idleness;
 use crate::chunk::Chunk;
 use crate::state::{Restoring, Saving};
 
-/// The result of one [`Operator::pull`].
+/// The result of one [`StreamOperator::pull`].
 #[expect(clippy::large_enum_variant, reason = "it is only ever returned, and never stored")]
 pub enum Pulled {
     /// A chunk, possibly with no rows. The caller should pull again at once.
@@ -37,10 +37,10 @@ pub enum Pulled {
 }
 
 /// An operator, together with all the operators beneath it.
-pub type Lane = Box<dyn Operator>;
+pub type Lane = Box<dyn StreamOperator>;
 
 /// A node of a running stream, which pulls chunks from its inputs.
-pub trait Operator: std::any::Any {
+pub trait StreamOperator: std::any::Any {
     /// Does a bounded amount of work.
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled>;
 
@@ -103,7 +103,7 @@ pub struct StreamContext {
 }
 
 impl StreamContext {
-    pub fn too_much(&self, what: &str, cure: &str) -> Error {
+    pub fn out_of_memory(&self, what: &str, cure: &str) -> Error {
         Error::new(
             ErrorKind::Limit,
             format!("{what} have outgrown memory, and a stream does not spill"),

@@ -8,7 +8,7 @@ use thence_error::Result;
 use thence_exec::Piecewise;
 use thence_functions::{exactly, ticks};
 
-use super::{Lane, Operator, Pulled, StreamContext, chunk};
+use super::{Lane, Pulled, StreamContext, StreamOperator, chunk};
 use crate::chunk::{Chunk, Marks};
 use crate::operators::floor::Floor;
 use crate::state::{Restoring, Saving};
@@ -58,7 +58,7 @@ impl Map {
     }
 }
 
-impl Operator for Map {
+impl StreamOperator for Map {
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         (self.change)(chunk!(self.input.pull(cx)?)).map(Pulled::Chunk)
     }
@@ -68,13 +68,13 @@ impl Operator for Map {
     }
 }
 
-pub struct Limit {
+pub struct StreamLimit {
     pub input: Lane,
     pub skip: usize,
     pub fetch: usize,
 }
 
-impl Operator for Limit {
+impl StreamOperator for StreamLimit {
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         if self.fetch == 0 {
             return Ok(Pulled::End);
@@ -110,7 +110,7 @@ pub struct Interleave {
     pub next: usize,
 }
 
-impl Operator for Interleave {
+impl StreamOperator for Interleave {
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let count = self.lanes.len();
         let mut last = Pulled::End;

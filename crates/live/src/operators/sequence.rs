@@ -7,11 +7,11 @@ use thence_error::Result;
 use thence_kernels::NO_WATERMARK;
 use thence_runtime::batch_bytes;
 
-use super::{Lane, Operator, Pulled, StreamContext};
+use super::{Lane, Pulled, StreamContext, StreamOperator};
 use crate::chunk::{Chunk, joined, sorted_by, split, turns};
 use crate::state::{Restoring, Saving};
 
-struct Input {
+struct SequenceInput {
     lane: Lane,
     /// The buffered rows as sorted runs, oldest first. Each is under half the size of the one
     /// before.
@@ -30,7 +30,7 @@ pub enum Peers {
 
 /// The operator that merges its input lanes into one, in time order.
 pub struct Sequence {
-    inputs: Vec<Input>,
+    inputs: Vec<SequenceInput>,
     peers: Peers,
 }
 
@@ -39,7 +39,7 @@ fn in_order(batches: &[RecordBatch]) -> Result<RecordBatch> {
     sorted_by(batch.clone(), turns(&batch))
 }
 
-impl Input {
+impl SequenceInput {
     fn bytes(&self) -> usize {
         self.runs.iter().map(batch_bytes).sum()
     }
@@ -66,7 +66,7 @@ impl Input {
             self.runs.push(in_order(&two)?);
         }
         if self.bytes() > cx.memory {
-            return Err(cx.too_much("the rows that wait for the watermark", "let it lag less"));
+            return Err(cx.out_of_memory("the rows that wait for the watermark", "let it lag less"));
         }
         Ok(true)
     }
@@ -74,11 +74,11 @@ impl Input {
 
 impl Sequence {
     pub fn lane(lanes: Vec<Lane>, peers: Peers) -> Lane {
-        Box::new(Self { inputs: lanes.into_iter().map(Input::new).collect(), peers })
+        Box::new(Self { inputs: lanes.into_iter().map(SequenceInput::new).collect(), peers })
     }
 
     pub fn insert(&mut self, index: usize, lane: Lane) {
-        self.inputs.insert(index, Input::new(lane));
+        self.inputs.insert(index, SequenceInput::new(lane));
     }
 
     pub fn remove(&mut self, index: usize) -> Lane {
@@ -111,22 +111,22 @@ impl Sequence {
     }
 }
 
-impl Operator for Sequence {
+impl StreamOperator for Sequence {
     fn state_bytes(&self) -> usize {
-        self.inputs.iter().map(Input::bytes).sum()
+        self.inputs.iter().map(SequenceInput::bytes).sum()
     }
 
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let Some((_, slowest)) = self.bound() else { return Ok(Pulled::End) };
-        let mut has_news = self.inputs[slowest].pull(cx)?;
-        if !has_news {
+        let mut has_advanced = self.inputs[slowest].pull(cx)?;
+        if !has_advanced {
             // Rows in the other lanes show that the slowest one is holding the output back.
             for (lane_index, input) in self.inputs.iter_mut().enumerate() {
-                has_news |= lane_index != slowest && input.runs.is_empty() && input.pull(cx)?;
+                has_advanced |= lane_index != slowest && input.runs.is_empty() && input.pull(cx)?;
                 cx.idleness.is_stalled |= lane_index != slowest && !input.runs.is_empty();
             }
         }
-        if !has_news {
+        if !has_advanced {
             return Ok(Pulled::Waiting);
         }
         let bound = self.bound();
@@ -161,7 +161,7 @@ impl Operator for Sequence {
     }
 
     fn save(&mut self, saving: &mut Saving) -> Result<()> {
-        for Input { runs, frontier, has_ended, .. } in &self.inputs {
+        for SequenceInput { runs, frontier, has_ended, .. } in &self.inputs {
             saving.numbers([*frontier, i64::from(*has_ended)]);
             saving.batches(runs.iter().cloned());
         }

@@ -16,7 +16,7 @@ use thence_functions::order::comparable;
 use thence_functions::{exactly, ticks};
 use thence_runtime::batch_bytes;
 
-use super::{Lane, Operator, Pulled, StreamContext, chunk, resumable};
+use super::{Lane, Pulled, StreamContext, StreamOperator, chunk, resumable};
 use crate::chunk::{Chunk, joined};
 use crate::state::{Restoring, Saving, checkpoint_mismatch};
 
@@ -28,12 +28,12 @@ pub enum Reach {
     /// This many of the preceding rows.
     Back(usize),
     /// This many rows at the start of the frame, and the frame's last row.
-    Picks(usize),
+    Nth(usize),
     /// The whole frame.
     Frame,
 }
 
-struct Function {
+struct TrailingFunction {
     reach: Reach,
     tails: Vec<Tail>,
 }
@@ -50,7 +50,7 @@ pub struct Trailing {
     input: Lane,
     plan: Piecewise,
     partitions: (Group, Groups),
-    functions: Vec<Function>,
+    functions: Vec<TrailingFunction>,
     bytes: usize,
 }
 
@@ -85,7 +85,7 @@ impl Tail {
                 let mut candidates = candidates()?;
                 candidates.split_off(candidates.len().saturating_sub(max_rows))
             }
-            Reach::Picks(max_rows) if !call.slides() => {
+            Reach::Nth(max_rows) if !call.slides() => {
                 let end = Sorted::of_one(window, &rows, count - 1).frames(&call.frame)?[0].end;
                 let mut kept: Vec<usize> =
                     candidates()?.into_iter().filter(|&row| row < end).collect();
@@ -95,7 +95,7 @@ impl Tail {
                 );
                 kept.into_iter().chain(end..count).collect()
             }
-            Reach::Picks(_) | Reach::Frame => {
+            Reach::Nth(_) | Reach::Frame => {
                 let start = if call.slides() {
                     sorted.still_needed(&call.frame)?
                 } else {
@@ -119,7 +119,8 @@ impl Trailing {
     /// Builds the operator. `reaches` has one entry for each window function in `plan`.
     pub fn lane(input: Lane, plan: Piecewise, reaches: Vec<Reach>) -> Result<Lane> {
         let group = Group::new((0..window_of(&plan).partitions).collect(), Vec::new());
-        let functions = reaches.into_iter().map(|reach| Function { reach, tails: Vec::new() });
+        let functions =
+            reaches.into_iter().map(|reach| TrailingFunction { reach, tails: Vec::new() });
         let functions = functions.collect();
         let groups = group.start(true)?;
         Ok(Box::new(Self { input, plan, partitions: (group, groups), functions, bytes: 0 }))
@@ -149,7 +150,9 @@ impl Trailing {
         let sorted = as_expected(&sorted, chunk.rows, &window.schema)?;
 
         chunk.columns.truncate(window.width);
-        for (Function { reach, tails }, call) in self.functions.iter_mut().zip(&window.calls) {
+        for (TrailingFunction { reach, tails }, call) in
+            self.functions.iter_mut().zip(&window.calls)
+        {
             let mut values = Vec::new();
             let mut start = 0;
             tails.resize_with(groups.count(), Tail::default);
@@ -167,7 +170,7 @@ impl Trailing {
     }
 }
 
-impl Operator for Trailing {
+impl StreamOperator for Trailing {
     fn state_bytes(&self) -> usize {
         self.bytes + self.partitions.1.bytes()
     }
@@ -176,9 +179,10 @@ impl Operator for Trailing {
         let chunk =
             chunk!(self.input.pull(cx)?).through(&self.plan.root.inputs[0], &self.plan.job)?;
         if self.state_bytes() > cx.memory {
-            return Err(
-                cx.too_much("the rows that window functions look back at", "shorten their frames")
-            );
+            return Err(cx.out_of_memory(
+                "the rows that window functions look back at",
+                "shorten their frames",
+            ));
         }
         Ok(Pulled::Chunk(if chunk.rows == 0 { chunk } else { self.compute(chunk)? }))
     }
@@ -189,7 +193,7 @@ impl Operator for Trailing {
 
     fn save(&mut self, saving: &mut Saving) -> Result<()> {
         saving.batches(self.partitions.1.state()?);
-        for (Function { tails, .. }, call) in
+        for (TrailingFunction { tails, .. }, call) in
             self.functions.iter_mut().zip(&window_of(&self.plan).calls)
         {
             let rows: Vec<RecordBatch> = tails.iter().flat_map(|tail| tail.rows.clone()).collect();

@@ -11,7 +11,7 @@ use thence_functions::types::{is_calendar, tick};
 use thence_kernels::{NO_WATERMARK, Watermark};
 
 use super::late::spelled;
-use super::{Lane, Operator, Pulled, StreamContext};
+use super::{Lane, Pulled, StreamContext, StreamOperator};
 use crate::chunk::{Chunk, Marks};
 use crate::state::{Restoring, Saving, checkpoint_mismatch};
 
@@ -34,13 +34,13 @@ pub struct Marker {
 #[derive(Default)]
 pub struct Idleness {
     pub timeout: Option<Duration>,
-    pub partitions: Vec<Partition>,
+    pub partitions: Vec<PartitionProgress>,
     /// Whether, in this pull, an operator has had rows that only a watermark held back.
     pub is_stalled: bool,
 }
 
 /// One partition's watermark, and how long it has been idle.
-pub struct Partition {
+pub struct PartitionProgress {
     pub name: Arc<str>,
     data_type: DataType,
     /// The watermark that the partition's rows have reached, not counting idle time-outs.
@@ -50,7 +50,7 @@ pub struct Partition {
     is_reported: bool,
 }
 
-impl Partition {
+impl PartitionProgress {
     pub fn new(name: Arc<str>, data_type: DataType) -> Self {
         Self { name, data_type, reached: NO_WATERMARK, quiet: None, is_reported: false }
     }
@@ -78,7 +78,7 @@ impl Idleness {
     fn adopted(&self, index: usize, now: Instant) -> Option<i64> {
         let partition = &self.partitions[index];
         self.timeout.filter(|&timeout| partition.is_quiet(now, timeout))?;
-        let is_peer = |&(other, peer): &(usize, &Partition)| {
+        let is_peer = |&(other, peer): &(usize, &PartitionProgress)| {
             other != index
                 && peer.reached != NO_WATERMARK
                 && is_calendar(&peer.data_type) == is_calendar(&partition.data_type)
@@ -124,7 +124,7 @@ impl Idleness {
     }
 }
 
-impl Operator for Marker {
+impl StreamOperator for Marker {
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let mut chunk = match self.input.pull(cx)? {
             Pulled::Chunk(chunk) => chunk,

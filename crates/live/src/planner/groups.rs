@@ -16,10 +16,10 @@ use thence_plan::logical::Triggers;
 
 use super::stream::{LateCheck, Stream, refusal};
 use super::times::{Timed, window_time};
-use super::{Planner, arrival};
-use crate::operators::aggregate::{Aggregate, Closing, Distinct, group_of};
+use super::{StreamPlanner, arrival};
+use crate::operators::aggregate::{Closing, Distinct, StreamAggregate, group_of};
 use crate::operators::counting::Counting;
-use crate::operators::gather::Slices;
+use crate::operators::gather::TimeSlices;
 use crate::operators::sequence::Peers;
 use crate::operators::trailing::{Reach, Trailing};
 
@@ -51,13 +51,13 @@ fn reach(WindowFunction { fun, params }: &WindowFunction) -> Option<Reach> {
             Reach::Count { is_dense: name == "dense_rank" }
         }
         (_, "lag") => Reach::Back(number(1, 1)?),
-        (_, "first_value" | "last_value") if trails => Reach::Picks(1),
-        (_, "nth_value") if trails => Reach::Picks(number(1, 1)?),
+        (_, "first_value" | "last_value") if trails => Reach::Nth(1),
+        (_, "nth_value") if trails => Reach::Nth(number(1, 1)?),
         _ => return None,
     })
 }
 
-impl Planner<'_> {
+impl StreamPlanner<'_> {
     /// Chooses the time among `keys`, and returns it with its index. Of the keys with a watermark
     /// it prefers a window's end, and then the one that determines the most others.
     fn time_among<'k>(
@@ -100,7 +100,7 @@ impl Planner<'_> {
             Some(LateCheck { operator, needs_time: true }),
             |stream, rebase| Ok(rebase(stream)?.sorted(Peers::Together)),
         )?;
-        stream.then(|input| Ok(Box::new(Slices { input, plan: piecewise, column })))
+        stream.then(|input| Ok(Box::new(TimeSlices { input, plan: piecewise, column })))
     }
 
     pub(super) fn aggregate(
@@ -114,7 +114,7 @@ impl Planner<'_> {
             _ => (plan, aggregate),
         };
         let mut stream = self.remembered(&aggregate.input, "GROUP BY")?;
-        let input_flushes = std::mem::replace(&mut self.found.flushes, true);
+        let input_flushes = std::mem::replace(&mut self.summary.flushes, true);
         let given = stream.triggers.take();
         let keys = grouping_set_to_exprlist(&aggregate.group_expr).map_df_err()?;
         let time = Self::time_among(&stream, keys.iter().copied(), &aggregate.input);
@@ -136,7 +136,7 @@ impl Planner<'_> {
             .transpose()?;
         if stream.is_reordered && in_order.is_none() && arrival::goes_by_order(aggregate) {
             let notice = "first, last, list and string_agg see these rows in time order, where thence sql has input order; give them an ORDER BY";
-            self.found.notices.push(notice.into());
+            self.summary.notices.push(notice.into());
         }
         let in_output = |timed: &Timed, stream: &Stream| {
             keys.iter()
@@ -187,7 +187,7 @@ impl Planner<'_> {
                 keys.iter().map(|key| stream.timed(key, aggregate.input.schema())).collect();
             let groups = group_of(&piecewise).start(true)?;
             // DISTINCT gives each row as it comes.
-            self.found.flushes = input_flushes;
+            self.summary.flushes = input_flushes;
             return Ok(Stream {
                 times,
                 ..stream.then(|input| Ok(Box::new(Distinct { input, groups, plan: piecewise })))?
@@ -220,14 +220,14 @@ impl Planner<'_> {
                     .then(|input| Ok(Counting::lane(input, piecewise, closing, every)))?
                     .timeless()
             },
-            None if time.is_none() => {
-                stream.then(|input| Ok(Aggregate::lane(input, piecewise, closing)))?.timeless()
-            }
+            None if time.is_none() => stream
+                .then(|input| Ok(StreamAggregate::lane(input, piecewise, closing)))?
+                .timeless(),
             None => Stream {
                 times,
                 is_sorted: true,
                 is_reordered: false,
-                ..stream.then(|input| Ok(Aggregate::lane(input, piecewise, closing)))?
+                ..stream.then(|input| Ok(StreamAggregate::lane(input, piecewise, closing)))?
             },
         })
     }
@@ -305,7 +305,7 @@ impl Planner<'_> {
         };
         match params.order_by.first() {
             None if stream.is_reordered => {
-                self.found.notices.push("a window with no ORDER BY sees these rows in time order, where thence sql has input order".into());
+                self.summary.notices.push("a window with no ORDER BY sees these rows in time order, where thence sql has input order".into());
             }
             None => {}
             Some(key) if key.asc && stream.timed(&key.expr, input.schema()).is_some() => {

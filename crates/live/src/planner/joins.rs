@@ -12,11 +12,11 @@ use thence_kernels::Direction;
 use thence_plan::logical::AsOf;
 
 use super::stream::{LateCheck, Stream};
-use super::{Planner, file_of, has, is_live, is_marked, stepped};
+use super::{StreamPlanner, file_of, has, is_live, is_marked, stepped};
 use crate::identity::Lookup;
 use crate::operators::asof;
 use crate::operators::best::Best;
-use crate::operators::history::History;
+use crate::operators::history::RightHistory;
 use crate::operators::sequence::Peers;
 
 const OPERATOR: &str = "an as-of join";
@@ -42,18 +42,18 @@ fn swapped(join: &Join) -> Result<LogicalPlan> {
     ))
 }
 
-impl Planner<'_> {
+impl StreamPlanner<'_> {
     /// Plans a lookup join of the stream `left` to a static table.
     fn looked_up(&mut self, plan: &LogicalPlan, left: &LogicalPlan) -> Result<Stream> {
         let stream = self.stream(left)?;
         let piecewise = self.sql.piecewise(plan, &[left], true)?;
         if self.heads.is_checkpointed.load(Ordering::Relaxed) && !self.heads.follows {
-            self.found
+            self.summary
                 .lookups
                 .extend(Lookup::all_in(plan.inputs()[1], &self.sql.pool().resources)?);
         }
-        let before = self.found.fan_out.load(Ordering::Relaxed).max(1);
-        self.found.fan_out.store(before.saturating_mul(piecewise.fan_out()), Ordering::Relaxed);
+        let before = self.summary.fan_out.load(Ordering::Relaxed).max(1);
+        self.summary.fan_out.store(before.saturating_mul(piecewise.fan_out()), Ordering::Relaxed);
         Ok(stepped(stream, piecewise))
     }
 
@@ -135,13 +135,27 @@ impl Planner<'_> {
         left_stream.then(|lane| {
             let sides = [lane, right_stream.lanes.remove(0)];
             match (keeps_all, is_narrow) {
-                (true, _) => {
-                    asof::AsOf::lane(sides, piecewise, floor, is_endless, History::default())
-                }
-                (_, true) => {
-                    asof::AsOf::lane(sides, piecewise, floor, is_endless, Best::<i64>::default())
-                }
-                _ => asof::AsOf::lane(sides, piecewise, floor, is_endless, Best::<i128>::default()),
+                (true, _) => asof::StreamAsOf::lane(
+                    sides,
+                    piecewise,
+                    floor,
+                    is_endless,
+                    RightHistory::default(),
+                ),
+                (_, true) => asof::StreamAsOf::lane(
+                    sides,
+                    piecewise,
+                    floor,
+                    is_endless,
+                    Best::<i64>::default(),
+                ),
+                _ => asof::StreamAsOf::lane(
+                    sides,
+                    piecewise,
+                    floor,
+                    is_endless,
+                    Best::<i128>::default(),
+                ),
             }
         })
     }

@@ -26,39 +26,39 @@ use thence_plan::logical::{Triggered, Watermarked};
 
 use self::stream::{LateCheck, Stream, refusal};
 use self::times::Timed;
-use crate::identity::{Input, InputKind, Lookup};
+use crate::identity::{InputKind, JobInput, Lookup};
 use crate::operators::Lane;
 use crate::operators::floor::Base;
 use crate::operators::gather::Gather;
-use crate::operators::rowwise::{Limit, Map};
+use crate::operators::rowwise::{Map, StreamLimit};
 use crate::operators::sequence::Peers;
-use crate::operators::watermark::{Marker, Partition};
+use crate::operators::watermark::{Marker, PartitionProgress};
 use crate::shard::Shard;
 use crate::sources;
-use crate::sources::{Decoder, Heads, KeptRows, Waker};
+use crate::sources::{Heads, KeptRows, SourceDecoder, Waker};
 
 /// Builds the stream operators for one logical plan.
-pub struct Planner<'p> {
+pub struct StreamPlanner<'p> {
     pub sql: &'p thence_engine::Planner,
     pub heads: &'p Arc<Heads>,
     pub waker: &'p Waker,
     pub keeps: KeptRows,
     pub is_resuming: bool,
-    pub found: Found,
+    pub summary: PlanSummary,
     pub shard: Option<Shard>,
 }
 
 /// What the planner learns about a query and its sources while it builds the operators.
 #[derive(Default)]
-pub struct Found {
-    pub partitions: Vec<Partition>,
+pub struct PlanSummary {
+    pub partitions: Vec<PartitionProgress>,
     /// The columns of every source.
     pub columns: Vec<Field>,
     /// The number of lanes of each source.
     pub lanes: Vec<usize>,
     pub topics: sources::Topics,
     pub notices: Vec<Message>,
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<JobInput>,
     pub lookups: Vec<Lookup>,
     /// Whether a result depends on rows before its own.
     pub is_stateful: bool,
@@ -91,7 +91,7 @@ fn stepped(stream: Stream, plan: thence_exec::Piecewise) -> Stream {
     stream.map(|lane| Map::steps(lane, plan.clone()))
 }
 
-impl Planner<'_> {
+impl StreamPlanner<'_> {
     /// Plans the query. Returns the root operator, and whether its rows may retract earlier ones.
     pub fn root(&mut self, plan: &LogicalPlan) -> Result<(Lane, bool)> {
         let (root, retracts) = self.operators(plan)?;
@@ -109,16 +109,16 @@ impl Planner<'_> {
 
     /// Plans the input of an operator that buffers rows, possibly until the input ends.
     fn held(&mut self, plan: &LogicalPlan, operator: &str) -> Result<Stream> {
-        self.found.flushes = true;
+        self.summary.flushes = true;
         self.remembered(plan, operator)
     }
 
     /// Plans the input of a stateful operator. Fails if that input has retractions.
     fn remembered(&mut self, plan: &LogicalPlan, operator: &str) -> Result<Stream> {
-        self.found.is_stateful = true;
-        let outer = std::mem::take(&mut self.found.is_overridden);
+        self.summary.is_stateful = true;
+        let outer = std::mem::take(&mut self.summary.is_overridden);
         let stream = self.stream(plan)?;
-        self.found.is_overridden = outer;
+        self.summary.is_overridden = outer;
         if stream.retracts {
             let help = "put TRIGGER COUNTING on the last GROUP BY, with only filters, projections and joins to static tables after it";
             return Err(refusal(
@@ -177,8 +177,11 @@ impl Planner<'_> {
                         let stream = self.remembered(&limit_node.input, "LIMIT")?;
                         let is_endless = stream.is_endless && fetch.is_none();
                         let limit = |input| {
-                            Ok(Box::new(Limit { input, skip, fetch: fetch.unwrap_or(usize::MAX) })
-                                as Lane)
+                            Ok(Box::new(StreamLimit {
+                                input,
+                                skip,
+                                fetch: fetch.unwrap_or(usize::MAX),
+                            }) as Lane)
                         };
                         Ok(Stream {
                             is_endless,
@@ -218,21 +221,21 @@ impl Planner<'_> {
     fn scan(&mut self, scan: &TableScan, file: &FileTable) -> Result<Stream> {
         let columns =
             scan.projection.clone().unwrap_or_else(|| (0..file.schema.fields().len()).collect());
-        self.found
+        self.summary
             .notices
             .extend(columns.iter().filter_map(|&column| file.columns[column].notice.clone()));
-        self.found.notices.extend_from_slice(file.table.notices());
+        self.summary.notices.extend_from_slice(file.table.notices());
         let fields = file.schema.fields().iter().take(file.table.columns().len());
-        self.found.columns.extend(fields.map(|field| field.as_ref().clone()));
-        let decoder = Decoder::new(
+        self.summary.columns.extend(fields.map(|field| field.as_ref().clone()));
+        let decoder = SourceDecoder::new(
             file.clone(),
             columns,
             self.keeps,
             self.sql.pool().resources.part_bytes,
-            self.found.fan_out.clone(),
+            self.summary.fan_out.clone(),
         )?;
         let pool = self.sql.pool().clone();
-        let input = Input::of_scan(file, &pool.resources)?;
+        let input = JobInput::of_scan(file, &pool.resources)?;
         let is_checkpointed = self.heads.is_checkpointed.load(Ordering::Relaxed);
         let stream = match file.flow {
             Flow::Still if is_checkpointed && input.kind == InputKind::Files => Stream::of(
@@ -263,16 +266,16 @@ impl Planner<'_> {
                 }
             }
         };
-        self.found.lanes.push(stream.lanes.len());
-        self.found.inputs.push(input);
+        self.summary.lanes.push(stream.lanes.len());
+        self.summary.inputs.push(input);
         Ok(stream)
     }
 
     fn watermark(&mut self, watermarked: &Watermarked) -> Result<Stream> {
-        let outer = self.found.is_overridden;
-        self.found.is_overridden |= !watermarked.is_declared;
+        let outer = self.summary.is_overridden;
+        self.summary.is_overridden |= !watermarked.is_declared;
         let mut stream = self.stream(&watermarked.input)?;
-        self.found.is_overridden = outer;
+        self.summary.is_overridden = outer;
         if outer && !watermarked.shows {
             return Ok(stream);
         } else if stream.retracts {
@@ -286,10 +289,12 @@ impl Planner<'_> {
         let name = schema.field(column).name().clone();
         let data_type = schema.field(column).data_type().clone();
         let mut names = stream.names.clone().into_iter();
-        let partitions = &mut self.found.partitions;
+        let partitions = &mut self.summary.partitions;
         stream = stream.map(|input| {
-            partitions
-                .push(Partition::new(names.next().unwrap_or_default().into(), data_type.clone()));
+            partitions.push(PartitionProgress::new(
+                names.next().unwrap_or_default().into(),
+                data_type.clone(),
+            ));
             let watermark = Watermark::new(watermarked.pace);
             let partition = partitions.len() - 1;
             Box::new(Marker {
@@ -360,7 +365,7 @@ impl Planner<'_> {
 
     /// Runs `plan`, which no live source can change, as a batch query whose rows feed the stream.
     fn computed(&mut self, plan: &LogicalPlan) -> Result<Stream> {
-        let input = Input::of_plan(plan, &self.sql.pool().resources)?;
+        let input = JobInput::of_plan(plan, &self.sql.pool().resources)?;
         let is_checkpointed = self.heads.is_checkpointed.load(Ordering::Relaxed);
         let lane = sources::computed(
             plan.clone(),
@@ -369,7 +374,7 @@ impl Planner<'_> {
             is_checkpointed,
             self.waker,
         );
-        self.found.inputs.push(input);
+        self.summary.inputs.push(input);
         Ok(Stream::of("its input", lane))
     }
 

@@ -19,20 +19,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use datafusion_expr::LogicalPlan;
 use thence_error::{Error, ErrorKind, Result};
 
-use super::{Found, Planner};
+use super::{PlanSummary, StreamPlanner};
 use crate::identity::start_again;
 use crate::operators::rowwise::Interleave;
 use crate::operators::sequence::Sequence;
-use crate::operators::watermark::{Marker, Partition};
-use crate::operators::{Lane, Operator, Pulled, StreamContext, each};
-use crate::sources::{Decoder, TopicContext, TopicLane, Topics};
+use crate::operators::watermark::{Marker, PartitionProgress};
+use crate::operators::{Lane, Pulled, StreamContext, StreamOperator, each};
+use crate::sources::{SourceDecoder, TopicContext, TopicLane, Topics};
 use crate::state::Restoring;
 
 /// A source's index among the query's sources, and the number of one of its partitions.
 type PartitionId = (usize, usize);
 
 /// Plans the query for the partitions that its topics have now.
-type Replan = Box<dyn Fn() -> Result<(Lane, Vec<Partition>)>>;
+type Replan = Box<dyn Fn() -> Result<(Lane, Vec<PartitionProgress>)>>;
 
 /// The root of a job that reads topics.
 struct Repartition {
@@ -43,14 +43,14 @@ struct Repartition {
     replan: Replan,
 }
 
-impl Planner<'_> {
+impl StreamPlanner<'_> {
     /// The name and the lane of each partition of the source that is being planned.
-    pub(super) fn topic_lanes(&mut self, decoder: Decoder) -> Result<Vec<(String, Lane)>> {
-        let source = self.found.lanes.len();
+    pub(super) fn topic_lanes(&mut self, decoder: SourceDecoder) -> Result<Vec<(String, Lane)>> {
+        let source = self.summary.lanes.len();
         let pool = self.sql.pool();
-        let topic = match self.found.topics.get(source) {
+        let topic = match self.summary.topics.get(source) {
             Some(topic) => topic,
-            None => self.found.topics.open(
+            None => self.summary.topics.open(
                 source,
                 decoder,
                 self.shard.as_mut(),
@@ -66,7 +66,7 @@ impl Planner<'_> {
     }
 
     pub(super) fn following_partitions(&self, root: Lane, plan: &LogicalPlan) -> Lane {
-        let topics = self.found.topics.clone();
+        let topics = self.summary.topics.clone();
         if topics.is_empty() {
             return root;
         }
@@ -78,28 +78,28 @@ impl Planner<'_> {
         let sql = self.sql.clone();
         let heads = self.heads.clone();
         let waker = self.waker.clone();
-        let topics = self.found.topics.clone();
+        let topics = self.summary.topics.clone();
         let keeps = self.keeps;
         Box::new(move || {
-            let mut planner = Planner {
+            let mut planner = StreamPlanner {
                 sql: &sql,
                 heads: &heads,
                 waker: &waker,
                 keeps,
                 is_resuming: true,
-                found: Found { topics: topics.clone(), ..Found::default() },
+                summary: PlanSummary { topics: topics.clone(), ..PlanSummary::default() },
                 // A shard whose keys must be guarded refuses new partitions.
                 shard: None,
             };
             let (root, _) = planner.operators(&plan)?;
-            Ok((root, planner.found.partitions))
+            Ok((root, planner.summary.partitions))
         })
     }
 }
 
 impl Repartition {
     /// Plans again and reshapes the root. New lanes add their partitions to `idleness`.
-    fn reshape(&mut self, idleness: &mut Vec<Partition>) -> Result<()> {
+    fn reshape(&mut self, idleness: &mut Vec<PartitionProgress>) -> Result<()> {
         let (mut planned, partitions) = (self.replan)()?;
         let mut reshaping = Reshaping {
             running: partitions_of(&mut self.root)?,
@@ -114,7 +114,7 @@ impl Repartition {
     }
 }
 
-impl Operator for Repartition {
+impl StreamOperator for Repartition {
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         self.topics.grow()?;
         if self.topics.partition_count() != self.lanes {
@@ -238,9 +238,9 @@ struct Reshaping<'r> {
     floors: BTreeMap<(usize, usize), i64>,
     /// The partitions that the new plan's markers refer to. Each moves to `idleness` when its lane
     /// is adopted.
-    partitions: Vec<Option<Partition>>,
+    partitions: Vec<Option<PartitionProgress>>,
     /// The partitions of the running job.
-    idleness: &'r mut Vec<Partition>,
+    idleness: &'r mut Vec<PartitionProgress>,
 }
 
 impl Reshaping<'_> {

@@ -20,7 +20,7 @@ use thence_runtime::batch_bytes;
 use thence_store::envelope::{decode, encode};
 
 use super::Sink;
-use super::log::{Committed, Log, Purpose, Written};
+use super::log::{Committed, Log, Purpose, WrittenBytes};
 use crate::chunk::joined;
 
 /// The approximate size of a row group.
@@ -61,7 +61,7 @@ pub fn open(
             if log.written().length == 0 {
                 log.append(&header)?;
             }
-            Ok(Box::new(Text { log, encoder }))
+            Ok(Box::new(TextSink { log, encoder }))
         }
         (Target::File(_), Some((path, committed))) => {
             let options = options.clone();
@@ -78,17 +78,17 @@ pub fn open(
     }
 }
 
-struct Text {
+struct TextSink {
     log: Log,
     encoder: Encoder,
 }
 
-impl Sink for Text {
+impl Sink for TextSink {
     fn write(&mut self, batch: RecordBatch) -> Result<()> {
         self.log.append(&self.encoder.encode(block(&batch))?.into_text())
     }
 
-    fn mark(&mut self) -> Result<(Written, Option<File>)> {
+    fn mark(&mut self) -> Result<(WrittenBytes, Option<File>)> {
         self.log.mark()
     }
 
@@ -156,7 +156,7 @@ impl Sink for Spooled {
         self.log.append(&bytes)
     }
 
-    fn mark(&mut self) -> Result<(Written, Option<File>)> {
+    fn mark(&mut self) -> Result<(WrittenBytes, Option<File>)> {
         self.log.mark()
     }
 

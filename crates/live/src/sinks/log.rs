@@ -19,13 +19,13 @@ const SIGNATURE: &str = "user.thence.written";
 
 /// How many bytes have been written to a file, and their checksum.
 #[derive(Clone, Copy)]
-pub struct Written {
+pub struct WrittenBytes {
     pub length: u64,
     /// The CRC-32 of those bytes. Checkpoints of format 1 have none.
     pub sum: Option<u32>,
 }
 
-impl Default for Written {
+impl Default for WrittenBytes {
     fn default() -> Self {
         Self { length: 0, sum: Some(0) }
     }
@@ -34,7 +34,7 @@ impl Default for Written {
 /// What a checkpoint says of a file.
 #[derive(Clone, Copy, Default)]
 pub struct Committed {
-    pub written: Written,
+    pub written: WrittenBytes,
     /// Whether the job is known to have written nothing beyond `written`.
     pub is_all: bool,
     /// A checksum of the job's name, unless it has no checkpoint.
@@ -138,7 +138,7 @@ impl Log {
     }
 
     /// Fails unless the file begins with the bytes that `written` describes.
-    fn verify(&self, written: Written) -> Result<Fingerprint> {
+    fn verify(&self, written: WrittenBytes) -> Result<Fingerprint> {
         if written.length == 0 {
             return Ok(Fingerprint::default());
         }
@@ -153,8 +153,8 @@ impl Log {
         }
     }
 
-    pub fn written(&self) -> Written {
-        Written { length: self.written.length, sum: self.written.sum }
+    pub fn written(&self) -> WrittenBytes {
+        WrittenBytes { length: self.written.length, sum: self.written.sum }
     }
 
     /// Fails unless the file still holds what was written, whatever its metadata says.
@@ -201,7 +201,7 @@ impl Log {
     }
 
     /// See [`Sink::mark`](super::Sink::mark).
-    pub fn mark(&mut self) -> Result<(Written, Option<File>)> {
+    pub fn mark(&mut self) -> Result<(WrittenBytes, Option<File>)> {
         self.check()?;
         let file = self.file.as_ref().filter(|_| self.stamp.is_some()).map(File::try_clone);
         Ok((self.written(), file.transpose().map_err(self.failed("write the output"))?))

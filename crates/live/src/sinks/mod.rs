@@ -15,10 +15,10 @@ use arrow::datatypes::SchemaRef;
 use thence_error::{Error, ErrorKind, Result};
 use thence_files::output::{OutputFormat, Target, WriteOptions};
 
-use crate::topic_address::Address;
+use crate::topic_address::TopicAddress;
 
 pub use self::file::{SinkContext, open};
-pub use self::log::{Committed, Written};
+pub use self::log::{Committed, WrittenBytes};
 pub use self::table::{InputStatus, TableSink};
 pub use self::topic::TopicSink;
 
@@ -44,7 +44,7 @@ impl Output {
         let Some(url) = name.to_str().filter(|name| name.starts_with("kafka://")) else {
             return Ok(None);
         };
-        Address::parse(url)?;
+        TopicAddress::parse(url)?;
         match format.unwrap_or(OutputFormat::Jsonl) {
             format @ (OutputFormat::Jsonl | OutputFormat::Csv | OutputFormat::Tsv) => {
                 Ok(Some(Self::Topic(url.to_owned(), format)))
@@ -66,8 +66,8 @@ pub trait Sink {
     fn write(&mut self, batch: RecordBatch) -> Result<()>;
 
     /// Returns how much the sink has written, and the file to sync before a checkpoint says so.
-    fn mark(&mut self) -> Result<(Written, Option<File>)> {
-        Ok((Written::default(), None))
+    fn mark(&mut self) -> Result<(WrittenBytes, Option<File>)> {
+        Ok((WrittenBytes::default(), None))
     }
 
     /// Completes the output, once the run has no more rows.

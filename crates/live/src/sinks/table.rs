@@ -77,7 +77,7 @@ impl TableSink {
 
     /// Whether the job has caught up although its last commit says that it is behind, so that
     /// another commit is needed.
-    pub fn has_news(&self) -> bool {
+    pub fn needs_commit(&self) -> bool {
         self.mark.as_ref().is_some_and(|mark| mark.behind.is_some())
             && self.last_row.elapsed() > CAUGHT_UP
     }

@@ -26,7 +26,7 @@ use super::{CheckpointedJob, Sink};
 use crate::identity::start_again;
 use crate::kafka::{ATTEMPT, FIRST_WAIT, READS, Reporter, describe};
 use crate::sources::Heads;
-use crate::topic_address::Address;
+use crate::topic_address::TopicAddress;
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("queue.buffering.max.kbytes", "16384"),
@@ -79,7 +79,7 @@ impl ProducerContext for Deliveries {
 }
 
 pub struct TopicSink {
-    address: Address,
+    address: TopicAddress,
     producer: ThreadedProducer<Deliveries>,
     is_transactional: bool,
     /// When the open transaction began, if there is one.
@@ -159,7 +159,7 @@ impl TopicSink {
         timeout: Duration,
         heads: &Heads,
     ) -> Result<Self> {
-        let mut address = Address::parse(url)?;
+        let mut address = TopicAddress::parse(url)?;
         let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
         let key = address.settings.extract_if(.., |(name, _)| name == "key").last();
         let key_column = key.map(|(_, column)| find_column(&names, &column)).transpose()?;

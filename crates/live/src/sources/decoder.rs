@@ -12,7 +12,7 @@ use thence_functions::exactly;
 use thence_plan::file_table::FileTable;
 
 use crate::chunk::Chunk;
-use crate::origin::{Origin, Trace};
+use crate::origin::{RowOrigin, Trace};
 
 /// Which rows a job keeps in files of their own.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub struct KeptRows {
 
 /// Decodes the parts of one source into the columns that the query reads.
 #[derive(Clone)]
-pub struct Decoder {
+pub struct SourceDecoder {
     pub file: FileTable,
     /// The columns that are read, of which the query has the first `width`.
     pub columns: Vec<usize>,
@@ -40,13 +40,13 @@ pub struct Decoder {
 }
 
 /// A chunk, with the rejected rows and the notices from decoding it.
-pub struct Decoded {
+pub struct DecodedChunk {
     pub chunk: Chunk,
     pub rejected: Rejected,
     pub notices: Vec<Message>,
 }
 
-impl Decoded {
+impl DecodedChunk {
     pub fn of(chunk: Chunk) -> Self {
         Self { chunk, rejected: Rejected::default(), notices: Vec::new() }
     }
@@ -60,7 +60,7 @@ fn is_shown(file: &FileTable, columns: &[usize], column: usize) -> bool {
         || columns.iter().find(is_alike) == Some(&column)
 }
 
-impl Decoder {
+impl SourceDecoder {
     pub fn new(
         file: FileTable,
         mut columns: Vec<usize>,
@@ -114,7 +114,7 @@ impl Decoder {
 
     /// Returns the index of each column in one of the source's files. A column that the file lacks
     /// has `None`, and is read as null.
-    pub fn places(&self, table: &Table) -> Vec<Option<usize>> {
+    pub fn column_indices(&self, table: &Table) -> Vec<Option<usize>> {
         let planned = self.file.table.columns();
         let index_in_file = |column: usize| match table.columns().get(column) {
             Some(field) if field.name() == planned[column].name() => Some(column),
@@ -129,9 +129,9 @@ impl Decoder {
         table: &Table,
         part: Part<'_>,
         renumber: &dyn Fn(Position) -> Position,
-    ) -> Result<Decoded> {
+    ) -> Result<DecodedChunk> {
         let rows = part.rows();
-        let indices = self.places(table);
+        let indices = self.column_indices(table);
         let rejected = Mutex::default();
         let file = part.file().to_owned();
         let notices = part.tally().notices(part.file()).collect();
@@ -186,7 +186,7 @@ impl Decoder {
         let chunk = Chunk::new(columns[..self.width].to_vec(), batch.rows);
         let shown = columns.into_iter().zip(&self.columns);
         let shown = shown.filter(|(_, column)| is_shown(&self.file, &self.columns, **column));
-        let origin = Origin {
+        let origin = RowOrigin {
             file,
             first,
             numbers,
@@ -196,7 +196,7 @@ impl Decoder {
             columns: shown.map(|(array, _)| array).collect(),
         };
         let rejected = std::mem::take(&mut *lock(&rejected)).renumbered(renumber);
-        Ok(Decoded {
+        Ok(DecodedChunk {
             chunk: Chunk { trace: Trace { origin: Some(Arc::new(origin)), rows: None }, ..chunk },
             rejected,
             notices,

@@ -8,10 +8,10 @@ use thence_error::Result;
 use thence_files::input::{Growing, Member, Slice};
 use thence_runtime::Pool;
 
-use super::decoder::{Decoded, Decoder};
+use super::decoder::{DecodedChunk, SourceDecoder};
 use super::heads::{SAMPLE_BYTES, SETTLED, complete};
 use super::inlet::{Bookmark, Outlet};
-use super::lines::{Cutter, Lines, Offset};
+use super::lines::{Cutter, Offset, WholeLines};
 use super::replay::Replay;
 use crate::chunk::Chunk;
 use crate::identity::{Changes, FileId, Handle, Ledger, Record, changed, raced};
@@ -38,7 +38,7 @@ impl Bookmark for Ledger {
 
 /// How far one read of a file got.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Progress {
+pub enum ReadOutcome {
     Drained,
     /// Everything was read except a last line that has no line end.
     MidLine,
@@ -48,7 +48,7 @@ pub enum Progress {
 
 /// The options for one read of a file.
 #[derive(Clone, Copy)]
-pub struct Terms<'t> {
+pub struct FileReadOptions<'t> {
     /// The file as the query was planned with it, if it has not changed since.
     pub planned: Option<Member<'t>>,
     /// Whether a file that is not plain text may be half written.
@@ -58,14 +58,14 @@ pub struct Terms<'t> {
 
 /// The numbers of rows of one file that have been decoded, and rejected.
 #[derive(Default)]
-struct Tally {
+struct DecodedCounts {
     rows: u64,
     rejected: u64,
 }
 
 /// Reads a source's files, and sends their rows to the job with the changes to the ledger.
 pub struct FileReader<'r> {
-    decoder: &'r Decoder,
+    decoder: &'r SourceDecoder,
     pool: &'r Pool,
     outlet: Outlet<Ledger>,
     /// The reader's copy of the ledger. It is ahead of the job's copy, which receives each change
@@ -77,7 +77,7 @@ pub struct FileReader<'r> {
 
 impl<'r> FileReader<'r> {
     pub fn new(
-        decoder: &'r Decoder,
+        decoder: &'r SourceDecoder,
         pool: &'r Pool,
         outlet: Outlet<Ledger>,
         mut ledger: Ledger,
@@ -87,7 +87,7 @@ impl<'r> FileReader<'r> {
         Self { decoder, pool, outlet, ledger, replay }
     }
 
-    fn send(&mut self, decoded: Decoded) -> Result<()> {
+    fn send(&mut self, decoded: DecodedChunk) -> Result<()> {
         let new = match &mut self.replay {
             Some(replay) => replay.pass(decoded)?,
             None => Some(decoded),
@@ -98,7 +98,7 @@ impl<'r> FileReader<'r> {
     /// Sends any ledger changes that have not been sent with rows.
     pub fn flush(&mut self) -> Result<()> {
         match self.ledger.has_changes() {
-            true => self.send(Decoded::of(Chunk::new(Vec::new(), 0))),
+            true => self.send(DecodedChunk::of(Chunk::new(Vec::new(), 0))),
             false => Ok(()),
         }
     }
@@ -109,15 +109,20 @@ impl<'r> FileReader<'r> {
         self.replay.as_ref().map_or(Ok(()), Replay::finish)
     }
 
-    pub fn read(&mut self, id: FileId, handle: &mut Handle, terms: Terms<'_>) -> Result<Progress> {
+    pub fn read(
+        &mut self,
+        id: FileId,
+        handle: &mut Handle,
+        options: FileReadOptions<'_>,
+    ) -> Result<ReadOutcome> {
         let record = handle.verify(&self.ledger.records()[&id])?.ok_or_else(raced)?;
         self.ledger.set(id, record.clone());
         if handle.stamp.length == 0 || (record.is_drained && !handle.head.is_empty()) {
-            return Ok(Progress::Drained);
+            return Ok(ReadOutcome::Drained);
         }
         let is_packed = handle.content.is_compressed();
-        if is_packed && terms.awaits_completion && !handle.stamp.is_older_than(SETTLED) {
-            return Ok(Progress::Incomplete);
+        if is_packed && options.awaits_completion && !handle.stamp.is_older_than(SETTLED) {
+            return Ok(ReadOutcome::Incomplete);
         }
         let label = handle.located.label();
         if handle.head.len() < KEPT_HEAD_BYTES {
@@ -125,29 +130,29 @@ impl<'r> FileReader<'r> {
             handle.head = head.map_err(|error| error.in_file(&label))?;
         }
         if record.is_drained {
-            return Ok(Progress::Drained);
+            return Ok(ReadOutcome::Drained);
         }
         let is_text = handle.text.is_some()
             || Growing::can_read(&handle.located, &handle.head, &self.decoder.file.request.options);
         if !is_text {
-            return self.read_whole(id, handle, terms);
+            return self.read_whole(id, handle, options);
         }
-        let takes_last_line = terms.takes_last_line || !handle.can_grow();
+        let takes_last_line = options.takes_last_line || !handle.can_grow();
         // A batch converts all of a text that is not UTF-8, and so cannot take it in pieces.
         let is_utf8 = || {
             let error = std::str::from_utf8(&handle.head).err();
             self.decoder.file.request.options.encoding.is_none()
                 && error.is_none_or(|error| error.error_len().is_none())
         };
-        if let Some(text) = terms.planned.filter(|text| text.start().is_some() && is_utf8()) {
+        if let Some(text) = options.planned.filter(|text| text.start().is_some() && is_utf8()) {
             return self.read_text(id, handle, text, takes_last_line);
         }
         let growing = match handle.text.take() {
             Some(growing) => growing,
             None => match self.open_text(handle, takes_last_line)? {
                 Some(growing) => growing,
-                None if handle.head.trim_ascii().is_empty() => return Ok(Progress::Drained),
-                None => return Ok(Progress::MidLine),
+                None if handle.head.trim_ascii().is_empty() => return Ok(ReadOutcome::Drained),
+                None => return Ok(ReadOutcome::MidLine),
             },
         };
         let progress = self.read_text(id, handle, growing.member(), takes_last_line);
@@ -181,7 +186,13 @@ impl<'r> FileReader<'r> {
 
     /// Adds a chunk to `tally`, and sends the rows that were not taken before, with the updated
     /// record.
-    fn take(&mut self, id: FileId, tally: &mut Tally, decoded: Decoded, end: Offset) -> Result<()> {
+    fn take(
+        &mut self,
+        id: FileId,
+        tally: &mut DecodedCounts,
+        decoded: DecodedChunk,
+        end: Offset,
+    ) -> Result<()> {
         let before = &self.ledger.records()[&id];
         let is_behind = tally.rows < before.rows || tally.rejected < before.rejected;
         let old = before.rows.saturating_sub(tally.rows).min(decoded.chunk.rows as u64) as usize;
@@ -213,17 +224,17 @@ impl<'r> FileReader<'r> {
     fn finish(
         &mut self,
         id: FileId,
-        tally: &Tally,
+        tally: &DecodedCounts,
         end: Offset,
-        progress: Progress,
-    ) -> Result<Progress> {
+        progress: ReadOutcome,
+    ) -> Result<ReadOutcome> {
         let before = &self.ledger.records()[&id];
         if tally.rows < before.rows {
             return Err(changed(&before.path.to_string_lossy()));
         }
         let fingerprint = end.fingerprint;
         let next_line = end.line;
-        let is_drained = progress == Progress::Drained;
+        let is_drained = progress == ReadOutcome::Drained;
         self.ledger.set(id, Record { fingerprint, next_line, is_drained, ..before.clone() });
         Ok(progress)
     }
@@ -234,19 +245,19 @@ impl<'r> FileReader<'r> {
         handle: &mut Handle,
         text: Member<'_>,
         takes_last_line: bool,
-    ) -> Result<Progress> {
+    ) -> Result<ReadOutcome> {
         let record = &self.ledger.records()[&id];
         let offset = Offset { fingerprint: record.fingerprint, line: record.next_line };
         let mut tally = match offset.fingerprint.length {
-            0 => Tally::default(),
-            _ => Tally { rows: record.rows, rejected: record.rejected },
+            0 => DecodedCounts::default(),
+            _ => DecodedCounts { rows: record.rows, rejected: record.rejected },
         };
         let decoder = self.decoder;
         let pool = self.pool;
         let target_bytes = decoder.part_size().text_bytes;
         let mut cutter = Cutter::new(handle, text, offset, target_bytes, takes_last_line)
             .map_err(|error| error.in_file(&handle.located.label()))?;
-        let decode = |Lines { bytes, first_line, end }| {
+        let decode = |WholeLines { bytes, first_line, end }| {
             decoder.read_lines(text, bytes, first_line).map(|decoded| (decoded, end))
         };
         pool.for_each(&mut cutter, decode, |(decoded, end)| {
@@ -257,32 +268,38 @@ impl<'r> FileReader<'r> {
         let tail = std::mem::take(&mut cutter.tail);
         drop(cutter);
         handle.tail = Some((end.fingerprint.length, tail));
-        let progress = if is_drained { Progress::Drained } else { Progress::MidLine };
+        let progress = if is_drained { ReadOutcome::Drained } else { ReadOutcome::MidLine };
         self.finish(id, &tally, end, progress)
     }
 
-    fn read_whole(&mut self, id: FileId, handle: &Handle, terms: Terms<'_>) -> Result<Progress> {
+    fn read_whole(
+        &mut self,
+        id: FileId,
+        handle: &Handle,
+        options: FileReadOptions<'_>,
+    ) -> Result<ReadOutcome> {
         let decoder = self.decoder;
         let pool = self.pool;
         let opened;
-        let member = match terms.planned {
+        let member = match options.planned {
             Some(member) => member,
             None => {
-                let is_settled = !terms.awaits_completion || handle.stamp.is_older_than(SETTLED);
+                let is_settled = !options.awaits_completion || handle.stamp.is_older_than(SETTLED);
                 let table = handle.content.table(&handle.located, &decoder.options(), pool);
                 let Some(table) = complete(table, is_settled, &handle.head)? else {
-                    return Ok(Progress::Incomplete);
+                    return Ok(ReadOutcome::Incomplete);
                 };
                 opened = table;
                 opened.members().next().expect("it is one file")
             }
         };
         let end = Offset { fingerprint: handle.fingerprint_of_all()?, line: 0 };
-        let columns: Vec<usize> = decoder.places(member.table).into_iter().flatten().collect();
+        let columns: Vec<usize> =
+            decoder.column_indices(member.table).into_iter().flatten().collect();
         let decode = |slice: Slice<'_>| decoder.read(member.table, slice.load()?, &|at| at);
-        let mut tally = Tally::default();
+        let mut tally = DecodedCounts::default();
         let slices = member.scan(&columns, decoder.part_size())?;
         pool.for_each(slices, decode, |decoded| self.take(id, &mut tally, decoded, end))?;
-        self.finish(id, &tally, end, Progress::Drained)
+        self.finish(id, &tally, end, ReadOutcome::Drained)
     }
 }

@@ -18,12 +18,12 @@ use thence_plan::file_table::Flow;
 use thence_runtime::cancellation::cancelled;
 use thence_runtime::{Pool, retry};
 
-use super::decoder::Decoder;
-use super::file::{FileReader, KEPT_HEAD_BYTES, Progress, Terms};
+use super::decoder::SourceDecoder;
+use super::file::{FileReadOptions, FileReader, KEPT_HEAD_BYTES, ReadOutcome};
 use super::heads::{Heads, SETTLED};
 use super::inlet::PullMode;
 use super::{Waker, inlet};
-use crate::identity::matching::{Matched, NewFile, reconcile};
+use crate::identity::matching::{Reconciliation, UnrecordedFile, reconcile};
 use crate::identity::{
     FileId, Handle, Handles, Ledger, Record, Root, Sighting, Whereabouts, now, sight, start_again,
 };
@@ -46,8 +46,8 @@ enum Generation {
     Superseded,
 }
 
-struct Files<'f> {
-    decoder: &'f Decoder,
+struct TrackedFiles<'f> {
+    decoder: &'f SourceDecoder,
     pool: &'f Pool,
     heads: Weak<Heads>,
     follows: bool,
@@ -58,10 +58,10 @@ struct Files<'f> {
     /// The file that last had rows.
     current: Option<FileId>,
     is_first_survey: bool,
-    said: HashSet<String>,
+    shown_notices: HashSet<String>,
 }
 
-impl<'f> Files<'f> {
+impl<'f> TrackedFiles<'f> {
     fn heads(&self) -> Result<Arc<Heads>> {
         let heads = self.heads.upgrade();
         heads.filter(|heads| !heads.stop.load(Ordering::Relaxed)).ok_or_else(cancelled)
@@ -71,13 +71,13 @@ impl<'f> Files<'f> {
         &self.reader.ledger.records()[&id]
     }
 
-    fn say(&self, notice: &str) {
+    fn notify(&self, notice: &str) {
         self.heads.upgrade().inspect(|heads| (heads.notify)(notice.into()));
     }
 
     /// Fails on files whose rows may be read twice or never. With `--replaced read`, gives notices
     /// instead.
-    fn report(&mut self, matched: &Matched, heads: &Heads) -> Result<()> {
+    fn report(&mut self, matched: &Reconciliation, heads: &Heads) -> Result<()> {
         let label = |id: &FileId| {
             let path = &self.record(*id).path;
             let here = std::env::current_dir().unwrap_or_default();
@@ -106,18 +106,18 @@ impl<'f> Files<'f> {
             }
         }
         for name in matched.replaced.iter().map(label) {
-            self.say(&format!(
+            self.notify(&format!(
                 "{name} has been replaced or cut short, so it is read from its start"
             ));
         }
         for name in matched.lost.iter().map(label) {
-            self.say(&format!("{name} has gone before it was read to its end"));
+            self.notify(&format!("{name} has gone before it was read to its end"));
         }
         for path in &matched.links {
             let notice =
                 format!("{} is a link to another of the files, which is read once", path.display());
-            if self.said.insert(notice.clone()) {
-                self.say(&notice);
+            if self.shown_notices.insert(notice.clone()) {
+                self.notify(&notice);
             }
         }
         Ok(())
@@ -144,8 +144,8 @@ impl<'f> Files<'f> {
     }
 
     /// Adds the new files to the ledger, up to the first that may yet turn out to be a known one.
-    fn admit(&mut self, matched: &mut Matched) -> Result<()> {
-        for NewFile { sighting, rotated_from } in std::mem::take(&mut matched.new) {
+    fn admit(&mut self, matched: &mut Reconciliation) -> Result<()> {
+        for UnrecordedFile { sighting, rotated_from } in std::mem::take(&mut matched.new) {
             let stamp = sighting.stamp;
             let mut record = Record { path: sighting.path.clone(), stamp, ..Record::default() };
             if let Some(path) = rotated_from {
@@ -180,9 +180,14 @@ impl<'f> Files<'f> {
     }
 
     /// Reads through a handle, which is then kept.
-    fn read(&mut self, id: FileId, mut handle: Handle, terms: Terms<'_>) -> Result<Progress> {
+    fn read(
+        &mut self,
+        id: FileId,
+        mut handle: Handle,
+        options: FileReadOptions<'_>,
+    ) -> Result<ReadOutcome> {
         let before = self.record(id).fingerprint.length;
-        let progress = self.reader.read(id, &mut handle, terms);
+        let progress = self.reader.read(id, &mut handle, options);
         if self.record(id).fingerprint.length > before && handle.text.is_some() {
             self.current = Some(id);
         }
@@ -198,9 +203,9 @@ impl<'f> Files<'f> {
         let planned = self.planned.get(file.located.location.name()).copied();
         let is_listed = self.record(id).whereabouts == Whereabouts::Listed;
         let planned = planned.filter(|_| is_as_planned && is_listed);
-        let terms = Terms { planned, awaits_completion: false, takes_last_line: false };
+        let options = FileReadOptions { planned, awaits_completion: false, takes_last_line: false };
         let handle = self.handles.take(id, file)?;
-        if self.read(id, handle, terms)? == Progress::Drained {
+        if self.read(id, handle, options)? == ReadOutcome::Drained {
             return Ok(());
         }
         let length = self.record(id).stamp.length;
@@ -210,11 +215,13 @@ impl<'f> Files<'f> {
             std::thread::sleep(10 * POLL);
         }
         if handle.stamp.length == length {
-            return self.read(id, handle, Terms { takes_last_line: true, ..terms }).map(drop);
+            return self
+                .read(id, handle, FileReadOptions { takes_last_line: true, ..options })
+                .map(drop);
         }
-        if self.read(id, handle, terms)? != Progress::Drained {
+        if self.read(id, handle, options)? != ReadOutcome::Drained {
             let name = file.located.label();
-            self.say(&format!(
+            self.notify(&format!(
                 "{name} is being written, so its last line is left for the next run"
             ));
         }
@@ -231,11 +238,11 @@ impl<'f> Files<'f> {
         let is_superseded = generation == Generation::Superseded;
         // Its writer has gone on to the next file, and may have left the last line without an end.
         let takes_last_line = is_superseded && handle.refresh()?.is_older_than(SETTLED);
-        let terms = Terms { planned: None, awaits_completion: true, takes_last_line };
-        Ok(match self.read(id, handle, terms)? {
-            Progress::Drained => true,
-            Progress::MidLine => !is_superseded,
-            Progress::Incomplete => false,
+        let options = FileReadOptions { planned: None, awaits_completion: true, takes_last_line };
+        Ok(match self.read(id, handle, options)? {
+            ReadOutcome::Drained => true,
+            ReadOutcome::MidLine => !is_superseded,
+            ReadOutcome::Incomplete => false,
         })
     }
 
@@ -368,7 +375,7 @@ impl<'f> Files<'f> {
 }
 
 /// Returns the lane of a source whose files are tracked in a [`Ledger`].
-pub fn tracked(decoder: Decoder, heads: &Arc<Heads>, pool: Arc<Pool>, waker: &Waker) -> Lane {
+pub fn tracked(decoder: SourceDecoder, heads: &Arc<Heads>, pool: Arc<Pool>, waker: &Waker) -> Lane {
     let heads = Arc::downgrade(heads);
     let follows = decoder.file.flow == Flow::Growing;
     let mode = if follows { PullMode::NonBlocking } else { PullMode::Blocking };
@@ -378,7 +385,7 @@ pub fn tracked(decoder: Decoder, heads: &Arc<Heads>, pool: Arc<Pool>, waker: &Wa
             let path = Member::located(member).location.name().to_owned();
             (path, member)
         };
-        let mut files = Files {
+        let mut files = TrackedFiles {
             decoder: &decoder,
             pool: &pool,
             heads,
@@ -388,7 +395,7 @@ pub fn tracked(decoder: Decoder, heads: &Arc<Heads>, pool: Arc<Pool>, waker: &Wa
             planned: members.map(by_path).collect(),
             current: None,
             is_first_survey: true,
-            said: HashSet::default(),
+            shown_notices: HashSet::default(),
         };
         if follows { files.follow() } else { files.read_once() }
     })

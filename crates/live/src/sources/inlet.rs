@@ -5,13 +5,13 @@ use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
 use thence_error::{Result, guard};
 use thence_runtime::cancellation::cancelled;
 
-use super::decoder::Decoded;
+use super::decoder::DecodedChunk;
 use super::{Waker, spawn};
-use crate::operators::{Lane, Operator, Pulled, StreamContext};
+use crate::operators::{Lane, Pulled, StreamContext, StreamOperator};
 use crate::state::{Restoring, Saving};
 
 /// How many chunks wait for the job, after which the reader waits too.
-const AHEAD: usize = 2;
+const READ_AHEAD_CHUNKS: usize = 2;
 
 /// How far a source has been read.
 pub trait Bookmark: Clone + Default + Send + 'static {
@@ -23,20 +23,20 @@ pub trait Bookmark: Clone + Default + Send + 'static {
     fn restore(restoring: &mut Restoring) -> Result<Self>;
 }
 
-type DecodedChunk<B> = Result<(Decoded, <B as Bookmark>::Step)>;
+type InletMessage<B> = Result<(DecodedChunk, <B as Bookmark>::Step)>;
 
 /// The reader thread's end of the channel to the job.
-pub struct Outlet<B: Bookmark>(SyncSender<DecodedChunk<B>>, Waker);
+pub struct Outlet<B: Bookmark>(SyncSender<InletMessage<B>>, Waker);
 
 impl<B: Bookmark> Outlet<B> {
-    pub fn send(&self, decoded: Decoded, step: B::Step) -> Result<()> {
+    pub fn send(&self, decoded: DecodedChunk, step: B::Step) -> Result<()> {
         self.0.send(Ok((decoded, step))).map_err(|_| cancelled())?;
         self.1.wake();
         Ok(())
     }
 }
 
-type Read<B> = Box<dyn FnOnce(B, Outlet<B>) -> Result<()> + Send>;
+type ReadFn<B> = Box<dyn FnOnce(B, Outlet<B>) -> Result<()> + Send>;
 
 /// What a pull does when no chunk is ready.
 #[derive(Clone, Copy)]
@@ -49,8 +49,8 @@ pub enum PullMode {
 
 /// What the reader thread is started with.
 struct UnstartedReader<B: Bookmark> {
-    read: Read<B>,
-    sender: SyncSender<DecodedChunk<B>>,
+    read: ReadFn<B>,
+    sender: SyncSender<InletMessage<B>>,
     waker: Waker,
 }
 
@@ -59,7 +59,7 @@ struct Inlet<B: Bookmark> {
     has_ended: bool,
     /// The reader, until it is started at the first pull. By then the bookmark has been restored.
     reader: Option<UnstartedReader<B>>,
-    pieces: Receiver<DecodedChunk<B>>,
+    messages: Receiver<InletMessage<B>>,
     mode: PullMode,
 }
 
@@ -68,17 +68,17 @@ pub fn lane<B: Bookmark>(
     mode: PullMode,
     read: impl FnOnce(B, Outlet<B>) -> Result<()> + Send + 'static,
 ) -> Lane {
-    let (sender, pieces) = sync_channel(AHEAD);
+    let (sender, messages) = sync_channel(READ_AHEAD_CHUNKS);
     Box::new(Inlet {
         bookmark: B::default(),
         has_ended: false,
         reader: Some(UnstartedReader { read: Box::new(read), sender, waker: waker.clone() }),
-        pieces,
+        messages,
         mode,
     })
 }
 
-impl<B: Bookmark> Operator for Inlet<B> {
+impl<B: Bookmark> StreamOperator for Inlet<B> {
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         if self.has_ended {
             return Ok(Pulled::End);
@@ -94,13 +94,13 @@ impl<B: Bookmark> Operator for Inlet<B> {
                 waker.wake();
             })?;
         }
-        let piece = match self.mode {
-            PullMode::Blocking => self.pieces.recv().map_err(|_| TryRecvError::Disconnected),
-            PullMode::NonBlocking => self.pieces.try_recv(),
+        let message = match self.mode {
+            PullMode::Blocking => self.messages.recv().map_err(|_| TryRecvError::Disconnected),
+            PullMode::NonBlocking => self.messages.try_recv(),
         };
-        match piece {
-            Ok(piece) => {
-                let (decoded, step) = piece?;
+        match message {
+            Ok(message) => {
+                let (decoded, step) = message?;
                 self.bookmark.advance(step);
                 decoded.enter(cx)
             }
@@ -133,7 +133,7 @@ impl<B: Bookmark> Operator for Inlet<B> {
     }
 }
 
-impl Decoded {
+impl DecodedChunk {
     /// Drops the first `old` rows, which an earlier run has taken. That run also recorded the
     /// rejected rows among them, but if any rows remain, the rejected rows are kept since they may
     /// be new.

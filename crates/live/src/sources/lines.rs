@@ -5,7 +5,7 @@ use std::io::{Read, Take};
 use thence_error::{Error, ErrorKind, Position, Result, message};
 use thence_files::input::{Content, Growing, Member};
 
-use super::decoder::{Decoded, Decoder};
+use super::decoder::{DecodedChunk, SourceDecoder};
 use crate::identity::{Fingerprint, Handle, TAIL_BYTES, raced, start_again};
 
 /// How far a text has been read.
@@ -17,21 +17,27 @@ pub struct Offset {
 }
 
 /// A run of whole rows, and the offset just after them.
-pub struct Lines {
+pub struct WholeLines {
     pub bytes: Vec<u8>,
     pub first_line: u64,
     pub end: Offset,
 }
 
-impl Decoder {
-    pub fn read_lines(&self, text: Member<'_>, bytes: Vec<u8>, first_line: u64) -> Result<Decoded> {
+impl SourceDecoder {
+    pub fn read_lines(
+        &self,
+        text: Member<'_>,
+        bytes: Vec<u8>,
+        first_line: u64,
+    ) -> Result<DecodedChunk> {
         let same = |position: Position| position;
         let part = text.part(bytes, first_line).map_err(|error| self.explain(error, &same))?;
         self.read(text.table, part, &same)
     }
 }
 
-/// An iterator over a file's [`Lines`]. It reads no further than the length in its handle's stamp.
+/// An iterator over a file's [`WholeLines`]. It reads no further than the length in its
+/// handle's stamp.
 pub struct Cutter<'c> {
     handle: &'c Handle,
     text: Member<'c>,
@@ -115,7 +121,7 @@ impl<'c> Cutter<'c> {
         ))
     }
 
-    fn cut(&mut self) -> Result<Option<Lines>> {
+    fn cut(&mut self) -> Result<Option<WholeLines>> {
         while !self.is_over {
             // Doubling keeps the search for a long row's end linear.
             let wanted = self.target_bytes.max(self.rest.len()) as u64;
@@ -139,16 +145,16 @@ impl<'c> Cutter<'c> {
             self.offset.line += self.text.lines(&bytes);
             self.tail.extend(&bytes[length.saturating_sub(TAIL_BYTES)..]);
             self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
-            return Ok(Some(Lines { bytes, first_line, end: self.offset }));
+            return Ok(Some(WholeLines { bytes, first_line, end: self.offset }));
         }
         Ok(None)
     }
 }
 
 impl Iterator for Cutter<'_> {
-    type Item = Result<Lines>;
+    type Item = Result<WholeLines>;
 
-    fn next(&mut self) -> Option<Result<Lines>> {
+    fn next(&mut self) -> Option<Result<WholeLines>> {
         let lines = self.cut().map_err(|error| error.in_file(&self.handle.located.label()));
         self.is_over |= lines.is_err();
         lines.transpose()

@@ -18,7 +18,7 @@ use std::time::Duration;
 use thence_error::{Error, Result};
 use thence_runtime::Pool;
 
-pub use self::decoder::{Decoder, KeptRows};
+pub use self::decoder::{KeptRows, SourceDecoder};
 pub use self::files::tracked;
 pub use self::heads::Heads;
 pub use self::piped::piped;

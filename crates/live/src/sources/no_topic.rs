@@ -5,14 +5,14 @@ use std::rc::Rc;
 use thence_error::{Result, missing_feature};
 use thence_runtime::Pool;
 
-use super::{Decoder, TopicContext};
+use super::{SourceDecoder, TopicContext};
 use crate::operators::Lane;
 use crate::shard::Shard;
 
 #[derive(Clone, Default)]
 pub struct Topics;
 
-pub enum Topic {}
+pub enum TopicConsumer {}
 
 pub enum TopicLane {}
 
@@ -20,10 +20,10 @@ impl Topics {
     pub fn open(
         &self,
         _: usize,
-        _: Decoder,
+        _: SourceDecoder,
         _: Option<&mut Shard>,
         _: TopicContext<'_>,
-    ) -> Result<Rc<Topic>> {
+    ) -> Result<Rc<TopicConsumer>> {
         Err(missing_feature("Kafka client", "kafka"))
     }
 
@@ -31,7 +31,7 @@ impl Topics {
         true
     }
 
-    pub fn get(&self, _: usize) -> Option<Rc<Topic>> {
+    pub fn get(&self, _: usize) -> Option<Rc<TopicConsumer>> {
         None
     }
 
@@ -54,7 +54,7 @@ impl Topics {
     }
 }
 
-impl Topic {
+impl TopicConsumer {
     pub fn lanes(&self, _: Option<&Shard>, _: &Pool) -> Result<Vec<(String, Lane)>> {
         match *self {}
     }

@@ -84,21 +84,21 @@ impl Pipe {
     }
 
     /// Adds a reader that starts at the first byte. All readers must be added before any reads.
-    pub fn add_reader(&self) -> Reader {
+    pub fn add_reader(&self) -> PipeReader {
         let mut shared = lock(&self.0.0);
         let id = shared.queues.last_key_value().map_or(0, |(last, _)| last + 1);
         let queue = shared.first.clone();
         shared.queues.insert(id, queue);
-        Reader { pipe: self.clone(), id }
+        PipeReader { pipe: self.clone(), id }
     }
 }
 
-pub struct Reader {
+pub struct PipeReader {
     pipe: Pipe,
     id: usize,
 }
 
-impl Reader {
+impl PipeReader {
     /// Waits for more bytes, and appends up to `max_bytes` to `into`. Returns false at the end.
     pub fn read(&self, max_bytes: usize, into: &mut Vec<u8>) -> Result<bool> {
         let (shared, changed) = &*self.pipe.0;
@@ -121,7 +121,7 @@ impl Reader {
     }
 }
 
-impl Drop for Reader {
+impl Drop for PipeReader {
     fn drop(&mut self) {
         lock(&self.pipe.0.0).queues.remove(&self.id);
     }

@@ -6,15 +6,15 @@ use thence_error::{Result, lock};
 use thence_files::input::{Growing, Located};
 use thence_runtime::Pool;
 
-use super::decoder::Decoder;
+use super::decoder::SourceDecoder;
 use super::heads::{Heads, pipe_path};
 use super::inlet::{Bookmark, Outlet, PullMode};
 use super::lines::Offset;
-use super::pipe::Reader;
+use super::pipe::PipeReader;
 use super::{Waker, inlet};
 use crate::identity::{Fingerprint, changed, first_format_marks};
 use crate::operators::Lane;
-use crate::state::{Restoring, Saving, Version};
+use crate::state::{CheckpointVersion, Restoring, Saving};
 
 impl Bookmark for Offset {
     type Step = Self;
@@ -29,7 +29,7 @@ impl Bookmark for Offset {
     }
 
     fn restore(restoring: &mut Restoring) -> Result<Self> {
-        if restoring.version == Version::First {
+        if restoring.version == CheckpointVersion::First {
             let record = first_format_marks(restoring)?.pop().unwrap_or_default().1;
             return Ok(Self { fingerprint: record.fingerprint, line: record.next_line });
         }
@@ -41,10 +41,10 @@ impl Bookmark for Offset {
 }
 
 struct Piped {
-    decoder: Decoder,
+    decoder: SourceDecoder,
     pool: Arc<Pool>,
     located: Located,
-    reader: Reader,
+    reader: PipeReader,
     is_open: bool,
     growing: Option<Growing>,
     offset: Offset,
@@ -129,7 +129,7 @@ impl Piped {
     }
 }
 
-pub fn piped(decoder: Decoder, heads: &Heads, pool: Arc<Pool>, waker: &Waker) -> Lane {
+pub fn piped(decoder: SourceDecoder, heads: &Heads, pool: Arc<Pool>, waker: &Waker) -> Lane {
     let path = pipe_path(&decoder.file.request.path).unwrap_or("-").to_owned();
     let reader = lock(&heads.pipes)[&path].add_reader();
     let notify = heads.notify.clone();

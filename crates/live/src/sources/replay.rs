@@ -10,7 +10,7 @@ use thence_files::input::Slice;
 use thence_files::output::{Once, WriteOptions};
 use thence_runtime::Pool;
 
-use super::decoder::{Decoded, Decoder};
+use super::decoder::{DecodedChunk, SourceDecoder};
 use super::inlet::{Bookmark, Outlet, PullMode};
 use super::{Waker, inlet};
 use crate::chunk::Chunk;
@@ -67,7 +67,7 @@ impl Replay {
     }
 
     /// Returns the new rows of the next chunk, or `None` while still skipping old ones.
-    pub fn pass(&mut self, decoded: Decoded) -> Result<Option<Decoded>> {
+    pub fn pass(&mut self, decoded: DecodedChunk) -> Result<Option<DecodedChunk>> {
         let chunk = &decoded.chunk;
         if self.has_caught_up() {
             return self.see(chunk, 0..chunk.rows).map(|()| Some(decoded));
@@ -92,23 +92,31 @@ impl Replay {
         if self.has_caught_up() { Ok(()) } else { Err(changed(&self.name)) }
     }
 
-    fn send(&mut self, decoded: Decoded, outlet: &Outlet<Taken>) -> Result<()> {
+    fn send(&mut self, decoded: DecodedChunk, outlet: &Outlet<Taken>) -> Result<()> {
         self.pass(decoded)?.map_or(Ok(()), |new| outlet.send(new, self.taken()))
     }
 }
 
-fn scan(decoder: &Decoder, pool: &Pool, each: impl FnMut(Decoded) -> Result<()>) -> Result<()> {
+fn scan(
+    decoder: &SourceDecoder,
+    pool: &Pool,
+    each: impl FnMut(DecodedChunk) -> Result<()>,
+) -> Result<()> {
     let table = &decoder.file.table;
-    let columns: Vec<usize> = decoder.places(table).into_iter().flatten().collect();
+    let columns: Vec<usize> = decoder.column_indices(table).into_iter().flatten().collect();
     let decode = |slice: Slice<'_>| decoder.read(table, slice.load()?, &|position| position);
     pool.for_each(table.scan(&columns, decoder.part_size()), decode, each)
 }
 
 /// Returns the values of a table's row `number`, counted from 1, if the table has that many rows.
-pub fn values_of_row(decoder: &Decoder, pool: &Pool, number: u64) -> Result<Option<Vec<String>>> {
+pub fn values_of_row(
+    decoder: &SourceDecoder,
+    pool: &Pool,
+    number: u64,
+) -> Result<Option<Vec<String>>> {
     let mut seen = 0;
     let mut row_values = None;
-    scan(decoder, pool, |Decoded { chunk, .. }| {
+    scan(decoder, pool, |DecodedChunk { chunk, .. }| {
         if (seen + 1..=seen + chunk.rows as u64).contains(&number) {
             row_values = Some(values(&chunk, (number - seen - 1) as usize)?);
         }
@@ -118,7 +126,12 @@ pub fn values_of_row(decoder: &Decoder, pool: &Pool, number: u64) -> Result<Opti
     Ok(row_values)
 }
 
-pub fn replayed(decoder: Decoder, pool: Arc<Pool>, is_checkpointed: bool, waker: &Waker) -> Lane {
+pub fn replayed(
+    decoder: SourceDecoder,
+    pool: Arc<Pool>,
+    is_checkpointed: bool,
+    waker: &Waker,
+) -> Lane {
     inlet::lane(waker, PullMode::Blocking, move |taken: Taken, outlet| {
         let mut replay =
             Replay::new(decoder.file.table.name(), taken, is_checkpointed.then(RowDigest::default));
@@ -143,7 +156,7 @@ pub fn computed(
             is_checkpointed.then(RowDigest::default),
         )));
         let shared = replay.clone();
-        let add = move |batch| lock(&shared).send(Decoded::of(Chunk::of(&batch)), &outlet);
+        let add = move |batch| lock(&shared).send(DecodedChunk::of(Chunk::of(&batch)), &outlet);
         let receiver = Arc::new(Once::new(0, |_| Ok(()), add));
         planner.write_optimized(&plan, &WriteOptions::to_memory(receiver))?;
         lock(&replay).finish()

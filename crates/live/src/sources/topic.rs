@@ -22,16 +22,16 @@ use thence_files::input::{Growing, Located, Share};
 use thence_runtime::Pool;
 use thence_runtime::cancellation::cancelled;
 
-use self::lane::Partition;
-use self::watch::{Look, Watch};
-use super::decoder::Decoder;
+use self::lane::PartitionCursor;
+use self::watch::{Look, TopicWatch};
+use super::decoder::SourceDecoder;
 use super::{Heads, TopicContext, Waker};
 use crate::identity::start_again;
-use crate::kafka::{ATTEMPT, Description, FIRST_WAIT, READS, Reporter, TopicId, describe};
+use crate::kafka::{ATTEMPT, FIRST_WAIT, READS, Reporter, TopicDescription, TopicId, describe};
 use crate::notify::Notify;
 use crate::operators::Lane;
 use crate::shard::Shard;
-use crate::topic_address::Address;
+use crate::topic_address::TopicAddress;
 
 pub use self::lane::TopicLane;
 
@@ -45,18 +45,18 @@ const DEFAULTS: &[(&str, &str)] = &[
 
 /// The topics that a job reads. Its clones share them.
 #[derive(Clone, Default)]
-pub struct Topics(Rc<RefCell<Vec<Rc<Topic>>>>);
+pub struct Topics(Rc<RefCell<Vec<Rc<TopicConsumer>>>>);
 
 /// One topic that a query reads: its consumer, and the partitions of this process.
-pub struct Topic {
+pub struct TopicConsumer {
     /// The topic's index among the query's sources.
     source: usize,
-    address: Address,
-    decoder: Decoder,
+    address: TopicAddress,
+    decoder: SourceDecoder,
     /// The partitions that this process reads, by number.
-    partitions: RefCell<BTreeMap<usize, Rc<RefCell<Partition>>>>,
+    partitions: RefCell<BTreeMap<usize, Rc<RefCell<PartitionCursor>>>>,
     consumer: Arc<BaseConsumer<Reporter>>,
-    watch: Arc<Watch>,
+    watch: Arc<TopicWatch>,
     id: Cell<Option<TopicId>>,
     /// How many partitions the plan provides for, with those of other shards.
     count: Cell<usize>,
@@ -77,20 +77,20 @@ impl Topics {
     }
 
     /// The topic that is this source of the query, if it has been opened.
-    pub fn get(&self, source: usize) -> Option<Rc<Topic>> {
+    pub fn get(&self, source: usize) -> Option<Rc<TopicConsumer>> {
         self.0.borrow().iter().find(|topic| topic.source == source).cloned()
     }
 
     pub fn open(
         &self,
         source: usize,
-        decoder: Decoder,
+        decoder: SourceDecoder,
         shard: Option<&mut Shard>,
         context: TopicContext<'_>,
-    ) -> Result<Rc<Topic>> {
+    ) -> Result<Rc<TopicConsumer>> {
         let TopicContext { heads, is_resuming, pool, waker } = context;
         let request = decoder.file.request.clone();
-        let mut address = Address::parse(&request.path)?;
+        let mut address = TopicAddress::parse(&request.path)?;
         address.settings.extend(request.topic.settings.iter().cloned());
         address.check(&pool.resources)?;
         let reporter = Reporter::new(&address, &heads.notify_failure);
@@ -101,7 +101,7 @@ impl Topics {
         let count =
             address.partitions(consumer.client(), patience, &heads.stop, || serve(&consumer))?;
         let id = describe(consumer.client(), &address.topic).ok().and_then(|found| found.id);
-        let description = Description { id, partitions: count };
+        let description = TopicDescription { id, partitions: count };
 
         let (share, is_sharded_by_key) = match shard {
             Some(shard) => {
@@ -110,8 +110,14 @@ impl Topics {
             }
             None => (Share { index: 0, count: 1 }, false),
         };
-        let topic = Rc::new(Topic {
-            watch: Watch::start(&consumer, &address.topic, description, heads.is_watched, waker)?,
+        let topic = Rc::new(TopicConsumer {
+            watch: TopicWatch::start(
+                &consumer,
+                &address.topic,
+                description,
+                heads.is_watched,
+                waker,
+            )?,
             source,
             address,
             decoder,
@@ -180,14 +186,14 @@ fn serve(consumer: &BaseConsumer<Reporter>) {
     while consumer.poll(Duration::ZERO).is_some() {}
 }
 
-impl Topic {
+impl TopicConsumer {
     /// The name and the lane of each partition that this process reads.
     pub fn lanes(
         self: &Rc<Self>,
         shard: Option<&Shard>,
         pool: &Pool,
     ) -> Result<Vec<(String, Lane)>> {
-        let Decoder { file, columns, .. } = &self.decoder;
+        let SourceDecoder { file, columns, .. } = &self.decoder;
         let options = self.decoder.options();
         let mut lanes = Vec::new();
         for (&index, partition) in self.partitions.borrow().iter() {
@@ -241,7 +247,7 @@ impl Topic {
             .ok_or_else(|| Error::new(ErrorKind::Internal, "a partition has no queue"))?;
         let waker = self.waker.clone();
         queue.set_nonempty_callback(move || waker.wake());
-        let partition = Rc::new(RefCell::new(Partition::new(queue, next)));
+        let partition = Rc::new(RefCell::new(PartitionCursor::new(queue, next)));
         self.partitions.borrow_mut().insert(index, partition);
         self.is_assigned.set(false);
         Ok(())
@@ -337,7 +343,7 @@ impl Topic {
     }
 }
 
-impl Drop for Topic {
+impl Drop for TopicConsumer {
     fn drop(&mut self) {
         if let skipped @ 1.. = self.skipped.get() {
             (self.notify)(

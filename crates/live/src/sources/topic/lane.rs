@@ -17,11 +17,11 @@ use thence_error::{Error, ErrorKind, Position, Result, message};
 use thence_exec::Rejected;
 use thence_files::input::{Format, Growing};
 
-use super::{Topic, tombstone};
+use super::{TopicConsumer, tombstone};
 use crate::chunk::Chunk;
 use crate::identity::start_again;
 use crate::kafka::Reporter;
-use crate::operators::{Lane, Operator, Pulled, StreamContext};
+use crate::operators::{Lane, Pulled, StreamContext, StreamOperator};
 use crate::state::{Restoring, Saving, checkpoint_mismatch};
 
 /// How many batches are fetched ahead, so that a busy partition seldom waits for a
@@ -29,19 +29,19 @@ use crate::state::{Restoring, Saving, checkpoint_mismatch};
 const BATCHES_AHEAD: usize = 4;
 
 /// How far a partition has been read. It outlasts its lane when the query is planned again.
-pub struct Partition {
+pub struct PartitionCursor {
     queue: PartitionQueue<Reporter>,
     /// The offset after all that the job has taken, with any markers and aborted messages that
     /// follow.
     pub next: i64,
     pub is_assigned: bool,
     pub has_ended: bool,
-    fetched: VecDeque<Batch>,
+    fetched: VecDeque<FetchedMessages>,
 }
 
 /// Messages that have been fetched, and that the job has not taken yet.
 #[derive(Default)]
-struct Batch {
+struct FetchedMessages {
     /// The number of the [look](super::watch) at the topic that must confirm these messages.
     look: u64,
     text: Vec<u8>,
@@ -55,7 +55,7 @@ struct Batch {
     end: Option<Result<()>>,
 }
 
-impl Partition {
+impl PartitionCursor {
     pub fn new(queue: PartitionQueue<Reporter>, next: i64) -> Self {
         Self { queue, next, is_assigned: false, has_ended: false, fetched: VecDeque::new() }
     }
@@ -63,8 +63,8 @@ impl Partition {
 
 /// The source operator for one partition of a topic.
 pub struct TopicLane {
-    pub(super) partition: Rc<RefCell<Partition>>,
-    pub(super) topic: Rc<Topic>,
+    pub(super) partition: Rc<RefCell<PartitionCursor>>,
+    pub(super) topic: Rc<TopicConsumer>,
     pub(super) index: usize,
     pub(super) growing: Growing,
 }
@@ -103,7 +103,7 @@ impl TopicLane {
         Ok(())
     }
 
-    fn add(&self, message: &BorrowedMessage<'_>, batch: &mut Batch) -> Result<()> {
+    fn add(&self, message: &BorrowedMessage<'_>, batch: &mut FetchedMessages) -> Result<()> {
         let decoder = &self.topic.decoder;
         let request = &decoder.file.request;
         let start = batch.text.len();
@@ -156,10 +156,10 @@ impl TopicLane {
     }
 
     /// Returns a batch of the messages that the client has ready, if there is anything to report.
-    fn fetch(&self, queue: &PartitionQueue<Reporter>) -> Option<Batch> {
+    fn fetch(&self, queue: &PartitionQueue<Reporter>) -> Option<FetchedMessages> {
         let topic = &self.topic;
         let max_bytes = topic.decoder.part_size().text_bytes / 4;
-        let mut batch = Batch::default();
+        let mut batch = FetchedMessages::default();
         while batch.end.is_none() && batch.text.len() + 64 * batch.messages < max_bytes {
             match queue.poll(Duration::ZERO) {
                 None if batch.messages == 0 => break,
@@ -187,11 +187,11 @@ impl TopicLane {
             }
         }
         (batch.next.is_some() || batch.end.is_some())
-            .then(|| Batch { look: topic.watch.ask(), ..batch })
+            .then(|| FetchedMessages { look: topic.watch.ask(), ..batch })
     }
 }
 
-impl Operator for TopicLane {
+impl StreamOperator for TopicLane {
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         if self.has_ended() {
             return Ok(Pulled::End);
@@ -208,7 +208,7 @@ impl Operator for TopicLane {
         }
         // A new partition must have its lane before the others move the watermark on.
         let has_all_lanes = look.description.partitions <= topic.count.get();
-        let is_confirmed = |batch: &mut Batch| has_all_lanes && batch.look <= look.number;
+        let is_confirmed = |batch: &mut FetchedMessages| has_all_lanes && batch.look <= look.number;
         let Some(batch) = partition.fetched.pop_front_if(is_confirmed) else {
             return Ok(Pulled::Waiting);
         };
@@ -242,7 +242,7 @@ impl Operator for TopicLane {
     }
 
     fn save(&mut self, saving: &mut Saving) -> Result<()> {
-        let Partition { next, has_ended, .. } = *self.partition.borrow();
+        let PartitionCursor { next, has_ended, .. } = *self.partition.borrow();
         let [high, low] = self.topic.id.get().unwrap_or_default();
         saving.numbers([next, has_ended.into(), high, low, self.topic.count.get() as i64]);
         Ok(())

@@ -11,7 +11,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
 use thence_error::{Result, lock};
 
-use crate::kafka::{ATTEMPT, Description, Reporter, describe};
+use crate::kafka::{ATTEMPT, Reporter, TopicDescription, describe};
 use crate::sources::{Waker, spawn};
 
 /// The time between looks when no message waits for one.
@@ -28,11 +28,11 @@ const DELETED_AFTER: Duration = Duration::from_secs(10);
 pub struct Look {
     /// Looks are numbered in the order in which they begin.
     pub number: u64,
-    pub description: Description,
+    pub description: TopicDescription,
     pub is_deleted: bool,
 }
 
-struct State {
+struct WatchState {
     latest: Look,
     begun: u64,
     /// The number of the last look that a message waits for.
@@ -42,23 +42,23 @@ struct State {
 }
 
 /// The state that the polling threads share with a topic's lanes.
-pub struct Watch {
-    state: Mutex<State>,
+pub struct TopicWatch {
+    state: Mutex<WatchState>,
     is_wanted: Condvar,
 }
 
-impl Watch {
+impl TopicWatch {
     /// Starts polling the topic, and with `measures_lag` its offsets too. The threads end when the
     /// consumer is dropped.
     pub fn start(
         consumer: &Arc<BaseConsumer<Reporter>>,
         topic: &str,
-        description: Description,
+        description: TopicDescription,
         measures_lag: bool,
         waker: &Waker,
     ) -> Result<Arc<Self>> {
         let latest = Look { number: 0, description, is_deleted: false };
-        let state = Mutex::new(State { latest, begun: 0, wanted: 0, extents: Vec::new() });
+        let state = Mutex::new(WatchState { latest, begun: 0, wanted: 0, extents: Vec::new() });
         let watch = Arc::new(Self { state, is_wanted: Condvar::new() });
         let shared = || (watch.clone(), Arc::downgrade(consumer), topic.to_owned());
         if measures_lag {
@@ -89,7 +89,7 @@ impl Watch {
 
     /// Waits until a look is due, and returns its number.
     fn begin(&self) -> u64 {
-        let is_idle = |state: &mut State| state.wanted <= state.latest.number;
+        let is_idle = |state: &mut WatchState| state.wanted <= state.latest.number;
         let (mut state, _) = (self.is_wanted)
             .wait_timeout_while(lock(&self.state), IDLE_GAP, is_idle)
             .unwrap_or_else(PoisonError::into_inner);
