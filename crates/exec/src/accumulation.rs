@@ -19,7 +19,9 @@ use thence_functions::order::{canonical, has_sort_form, normal};
 use thence_functions::{MapDataFusionError, exactly, external, fit_results};
 use thence_kernels::KeyTable;
 
-use crate::accumulators::{Correlations, Determination, Extreme, Percentile, Quantile, Spread};
+use crate::accumulators::{
+    ContinuousPercentile, Correlations, Determination, Dispersion, Extreme, Quantile,
+};
 use crate::batch::record;
 use crate::expression::with_types;
 use crate::{Batch, keys};
@@ -38,7 +40,7 @@ pub struct Aggregate {
 }
 
 /// An aggregate's input from one batch: its arguments, and the mask of its `FILTER`, if any.
-pub type Values = (Vec<ArrayRef>, Option<BooleanArray>);
+pub type AggregateInput = (Vec<ArrayRef>, Option<BooleanArray>);
 
 /// The running state of one [`Aggregate`] for all groups.
 pub struct Accumulation {
@@ -50,8 +52,17 @@ pub struct Accumulation {
     kept: Option<Vec<RecordBatch>>,
 }
 
+/// How an [`Accumulation`] treats its values and its state.
+#[derive(Clone, Copy, Default)]
+pub struct AccumulationMode {
+    /// Whether a value counts only once in its group.
+    pub is_distinct: bool,
+    /// Whether [`Accumulation::state`] can save the state.
+    pub is_resumable: bool,
+}
+
 impl Aggregate {
-    pub fn values(&self, batch: &Batch<'_>) -> Result<Values> {
+    pub fn values(&self, batch: &Batch<'_>) -> Result<AggregateInput> {
         // The accumulators compare the values of a median, and the keys of an `ORDER BY`, by their
         // bits.
         let first_compared = match self.function.fun().name() {
@@ -83,7 +94,7 @@ impl Aggregate {
             ("corr", _) => Box::new(Correlations::default()),
             _ if function.groups_accumulator_supported()
                 && (ours(&function)?.is_none()
-                    || (!is_resumable && Spread::named(name).is_some())) =>
+                    || (!is_resumable && Dispersion::named(name).is_some())) =>
             {
                 function.create_groups_accumulator().map_df_err()?
             }
@@ -93,8 +104,9 @@ impl Aggregate {
         })
     }
 
-    /// Starts with no groups. With `is_resumable`, [`Accumulation::state`] can save the state.
-    pub fn start(&self, is_distinct: bool, is_resumable: bool) -> Result<Accumulation> {
+    /// Starts with no groups.
+    pub fn start(&self, mode: AccumulationMode) -> Result<Accumulation> {
+        let AccumulationMode { is_distinct, is_resumable } = mode;
         let accumulator = self.groups_accumulator(is_resumable)?;
         let seen = is_distinct.then(KeyTable::default);
         Ok(Accumulation {
@@ -142,9 +154,10 @@ fn ours(function: &AggregateFunctionExpr) -> Result<Option<Box<dyn Accumulator>>
         "percentile_cont" if function.is_distinct() => {
             return Err(query_error("a quantile of DISTINCT values cannot be a window function"));
         }
-        "percentile_cont" => Quantile::of(function)?
-            .map(|quantile| Box::new(Percentile { quantile, data_type, values: Vec::new() }) as _),
-        _ => Spread::named(name)
+        "percentile_cont" => Quantile::of(function)?.map(|quantile| {
+            Box::new(ContinuousPercentile { quantile, data_type, values: Vec::new() }) as _
+        }),
+        _ => Dispersion::named(name)
             .filter(|_| !function.is_distinct())
             .map(|spread| Box::new(spread) as _),
     })
@@ -224,7 +237,7 @@ impl Accumulation {
     /// Adds a batch's values. `groups` has each row's group, and there are `count` groups in all.
     pub fn add(
         &mut self,
-        (arguments, keep): &Values,
+        (arguments, keep): &AggregateInput,
         groups: &[usize],
         count: usize,
     ) -> Result<()> {

@@ -22,7 +22,7 @@ use thence_kernels::sliding::Comoments;
 /// mean by the count and divides again when it restores a state, so the last digits of a stream
 /// would depend on when its checkpoints fell.
 #[derive(Debug, Default)]
-pub struct Spread {
+pub struct Dispersion {
     is_sample: bool,
     is_root: bool,
     count: u64,
@@ -30,7 +30,7 @@ pub struct Spread {
     squares: f64,
 }
 
-impl Spread {
+impl Dispersion {
     pub fn named(name: &str) -> Option<Self> {
         let (is_sample, is_root) = match name {
             "var" => (true, false),
@@ -50,7 +50,7 @@ impl Spread {
     }
 }
 
-impl Accumulator for Spread {
+impl Accumulator for Dispersion {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
         for value in values[0].as_primitive::<Float64Type>().iter().flatten() {
             self.count += 1;
@@ -170,13 +170,13 @@ impl Quantile {
 
 /// `percentile_cont`. DataFusion's interpolates to six digits.
 #[derive(Debug)]
-pub struct Percentile {
+pub struct ContinuousPercentile {
     pub quantile: Quantile,
     pub data_type: DataType,
     pub values: Vec<f64>,
 }
 
-impl Accumulator for Percentile {
+impl Accumulator for ContinuousPercentile {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
         let floats = canonical(&cast(&values[0], &DataType::Float64)?);
         self.values.extend(floats.as_primitive::<Float64Type>().iter().flatten());

@@ -20,24 +20,24 @@ use thence_kernels::{Keys, Tick};
 use thence_runtime::{Workers, then};
 
 use crate::batch::Column;
-use crate::context::ScanContext;
+use crate::context::{BatchSize, ScanContext};
 use crate::keys::KeyColumns;
 use crate::node::{Batches, Operator};
 use crate::spool::Spool;
 use crate::{Batch, Node, QueryContext};
 
-pub use self::findings::{Coverage, KnownTimeScan, MidnightCheck, Watch};
+pub use self::findings::{AsOfWatch, Coverage, KnownTimeScan, MidnightCheck};
 
 /// A column's index, and its type.
-pub type Typed = (usize, DataType);
+pub type TypedColumn = (usize, DataType);
 
 /// The columns that say which rows can match, and when.
 #[derive(Clone)]
 pub struct Times {
     pub terms: Terms,
-    pub at: Typed,
-    pub known: Typed,
-    pub event: Option<Typed>,
+    pub at: TypedColumn,
+    pub known: TypedColumn,
+    pub event: Option<TypedColumn>,
     /// A left column that must be true.
     pub gate: Option<usize>,
     /// For each side, the keys that are floats, in which NaN matches nothing.
@@ -93,7 +93,7 @@ impl Times {
     /// Reads a right batch's times. A row whose key is NaN counts as lacking them.
     pub fn of_right<T: Tick>(&self, plan: &AsOfPlan, right: &Batch<'_>) -> Result<TimedRows<T>> {
         let locate_error = &|fault| right.locate(fault);
-        let cells = |(column, _): &Typed| {
+        let cells = |(column, _): &TypedColumn| {
             right.array(*column).map(|array| TimeCells { array, locate_error })
         };
         let rows =
@@ -113,21 +113,24 @@ pub struct AsOf {
 }
 
 /// The two input nodes, as the join strategies read them.
-struct Inputs<'a> {
+struct AsOfInputs<'a> {
     join: &'a AsOf,
     nodes: &'a [Node],
     spools: [OnceLock<Spool<'a>>; 2],
     plan: Arc<AsOfPlan>,
     schema: RightSchema,
-    job: &'a QueryContext,
-    coarse: bool,
+    query: &'a QueryContext,
+    batch_size: BatchSize,
 }
 
-impl<'a> Inputs<'a> {
+impl<'a> AsOfInputs<'a> {
     fn scan<'s>(&self, side: usize, workers: Workers<'s, 'a>) -> Result<Batches<'s, 'a>> {
         // A small left part suits the cache when nothing else is large.
-        let coarse = self.coarse || self.sizes()[1].bytes > 32 << 20;
-        let cx = ScanContext { workers, job: self.job, coarse };
+        let batch_size = match self.batch_size {
+            BatchSize::Small if self.sizes()[1].bytes <= 32 << 20 => BatchSize::Small,
+            _ => BatchSize::Large,
+        };
+        let cx = ScanContext { workers, query: self.query, batch_size };
         self.spools[side]
             .get()
             .map_or_else(|| self.nodes[side].scan(cx), |spool| Ok(spool.scan(cx)))
@@ -136,7 +139,7 @@ impl<'a> Inputs<'a> {
     /// Spools one side, unless it is already cheap to scan again.
     fn repeat(&self, side: usize, workers: Workers<'_, 'a>) -> Result<()> {
         if self.nodes[side].size.is_none() && self.spools[side].get().is_none() {
-            _ = self.spools[side].set(Spool::new(self.scan(side, workers)?, self.job)?);
+            _ = self.spools[side].set(Spool::new(self.scan(side, workers)?, self.query)?);
         }
         Ok(())
     }
@@ -148,7 +151,7 @@ impl<'a> Inputs<'a> {
     }
 }
 
-impl<'a> Sides<'a> for Inputs<'a> {
+impl<'a> Sides<'a> for AsOfInputs<'a> {
     type Part = Batch<'a>;
 
     fn sizes(&self) -> [Size; 2] {
@@ -206,16 +209,16 @@ impl AsOf {
 
     fn emit<'a>(
         &self,
-        Matched { part: mut batch, matched_rows, picks }: Matched<Batch<'a>>,
+        Matched { part: mut batch, matched_rows, row_indices }: Matched<Batch<'a>>,
     ) -> Result<Batch<'a>> {
         batch.columns.truncate(self.widths[0]);
         batch.columns.extend((0..self.widths[1]).map(|column| {
             match self.payload.binary_search(&column) {
-                Ok(index) => Column::Picked(matched_rows.clone(), index, picks.clone()),
-                Err(_) => Column::absent(picks.len()),
+                Ok(index) => Column::Picked(matched_rows.clone(), index, row_indices.clone()),
+                Err(_) => Column::absent(row_indices.len()),
             }
         }));
-        match picks.nulls().filter(|_| self.is_inner) {
+        match row_indices.nulls().filter(|_| self.is_inner) {
             Some(matched) => batch.filter(&BooleanArray::from(matched.inner().clone())),
             None => Ok(batch),
         }
@@ -224,29 +227,29 @@ impl AsOf {
 
 impl Operator for AsOf {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let ScanContext { workers, job, coarse } = cx;
-        let plan = Arc::new(self.times.plan(job.tick_width)?);
+        let ScanContext { workers, query, batch_size } = cx;
+        let plan = Arc::new(self.times.plan(query.tick_width)?);
         let schema = self.right_schema(&node.inputs[1], &plan);
-        let inputs = Inputs {
+        let inputs = AsOfInputs {
             join: self,
             nodes: &node.inputs,
             spools: Default::default(),
             plan: plan.clone(),
             schema: schema.clone(),
-            job,
-            coarse,
+            query,
+            batch_size,
         };
         inputs.repeat(1, workers)?;
         let context = MatchContext {
-            pool: &job.pool,
-            spill_budget: &job.spill_budget,
-            progress: &job.unwatched,
-            share: &job.share,
+            pool: &query.pool,
+            spill_budget: &query.spill_budget,
+            progress: &query.unwatched,
+            share: &query.share,
             preferred: None,
-            may_merge: job.may_retry,
+            may_merge: query.may_retry,
         };
         let (strategy, matched) = Matcher::new(inputs, &plan, schema, context).matches(workers)?;
-        node.say(&format!("{strategy:?}").to_lowercase());
+        node.set_note(&format!("{strategy:?}").to_lowercase());
         Ok(then(matched, |matched| self.emit(matched)))
     }
 

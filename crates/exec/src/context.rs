@@ -33,20 +33,28 @@ pub struct QueryContext {
 #[derive(Clone, Copy)]
 pub struct ScanContext<'s, 'a> {
     pub workers: Workers<'s, 'a>,
-    pub job: &'a QueryContext,
-    /// Whether large batches are wanted, since each will be cut small or become a row group.
-    pub coarse: bool,
+    pub query: &'a QueryContext,
+    pub batch_size: BatchSize,
 }
 
 impl ScanContext<'_, '_> {
-    pub fn coarse(self, coarse: bool) -> Self {
-        Self { coarse, ..self }
+    pub fn with_batches(self, batch_size: BatchSize) -> Self {
+        Self { batch_size, ..self }
     }
 }
 
+/// The size of the batches that an operator wants of its input.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum BatchSize {
+    /// Batches that suit the cache.
+    Small,
+    /// Batches that will each be cut small, or become a row group.
+    Large,
+}
+
 impl QueryContext {
-    /// The collection of rejected rows, or `None` if a row that fails stops the job.
-    pub fn aside(&self) -> Option<&Mutex<Rejected>> {
+    /// The collection of rejected rows, or `None` if a row that fails stops the query.
+    pub fn rejected_rows(&self) -> Option<&Mutex<Rejected>> {
         self.rejects_bad_rows.then_some(&*self.rejected)
     }
 

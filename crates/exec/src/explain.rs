@@ -16,13 +16,13 @@ pub fn explain(plan: &LogicalPlan, runner: &Runner, analyze: bool) -> Result<Out
     let started = Instant::now();
     let mut footer = String::new();
     if analyze {
-        let ((), job) = runner.run(&root, |root, cx| {
+        let ((), query) = runner.run(&root, |root, cx| {
             cx.workers
                 .run(then(root.scan(cx)?, |batch: Batch| batch.record()))
                 .try_for_each(|batch| batch.map(drop))
         })?;
         let seconds = started.elapsed().as_secs_f64();
-        let spilled = job.spill_budget.spilled() >> 20;
+        let spilled = query.spill_budget.spilled() >> 20;
         footer.extend(
             runner.retries.reasons().iter().map(|reason| format!("started again: {reason}\n")),
         );

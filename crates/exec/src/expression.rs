@@ -16,7 +16,7 @@ use thence_runtime::cancellation::check_cancelled;
 
 use crate::Batch;
 use crate::conjunction::{Conjunction, is_of_a_row};
-use crate::pacing::Pace;
+use crate::pacing::SlicePace;
 
 /// A compiled expression, which materializes only the columns that it reads.
 pub struct Expression {
@@ -30,12 +30,12 @@ pub struct Expression {
     /// The index of the batch's column, if the expression is only a column reference.
     pub column: Option<usize>,
     pub is_volatile: bool,
-    pace: Option<Pace>,
+    pace: Option<SlicePace>,
     /// The parts of a [condition](Self::condition), for a batch on which the whole fails.
     conjunction: Option<Conjunction>,
 }
 
-enum Role {
+enum ExpressionRole {
     Value,
     Condition,
 }
@@ -63,15 +63,15 @@ pub fn as_expected(arrays: &[ArrayRef], rows: usize, schema: &SchemaRef) -> Resu
 impl Expression {
     /// Compiles `expr`, which must have no subquery, for batches of this `schema`.
     pub fn new(expr: Expr, schema: &DFSchema) -> Result<Self> {
-        Self::compile(expr, schema, Role::Value)
+        Self::compile(expr, schema, ExpressionRole::Value)
     }
 
     /// Compiles the condition of a filter or a join, for which a null is as good as false.
     pub fn condition(expr: Expr, schema: &DFSchema) -> Result<Self> {
-        Self::compile(expr, schema, Role::Condition)
+        Self::compile(expr, schema, ExpressionRole::Condition)
     }
 
-    fn compile(expr: Expr, schema: &DFSchema, role: Role) -> Result<Self> {
+    fn compile(expr: Expr, schema: &DFSchema, role: ExpressionRole) -> Result<Self> {
         let expr = expr.unalias_nested().data;
         let index_of = |column: &Column| schema.index_of_column(column).map_df_err();
         let mut inputs =
@@ -90,10 +90,10 @@ impl Expression {
             text: expr.schema_name().to_string(),
             column: matches!(expr, Expr::Column(_)).then(|| inputs[0]),
             is_volatile: expr.is_volatile(),
-            pace: Pace::of(&expr, &input_schema),
+            pace: SlicePace::of(&expr, &input_schema),
             conjunction: match role {
-                Role::Value => None,
-                Role::Condition => Conjunction::of(&expr, &input_schema)?,
+                ExpressionRole::Value => None,
+                ExpressionRole::Condition => Conjunction::of(&expr, &input_schema)?,
             },
             schema: input_schema.inner().clone(),
             inputs,

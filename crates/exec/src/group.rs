@@ -14,9 +14,11 @@ use thence_files::input::Size;
 use thence_kernels::{KeyTable, Keys};
 use thence_runtime::{Buckets, batch_bytes, batch_of, ready, then};
 
-use crate::accumulation::{Accumulation, Aggregate, Values, first_appearances};
+use crate::accumulation::{
+    Accumulation, AccumulationMode, Aggregate, AggregateInput, first_appearances,
+};
 use crate::batch::record;
-use crate::context::ScanContext;
+use crate::context::{BatchSize, ScanContext};
 use crate::node::{Batches, Operator};
 use crate::scan::BATCH_ROWS;
 use crate::sorter::Sorter;
@@ -37,13 +39,13 @@ pub struct Group {
 }
 
 /// A batch that a worker has grouped locally, ready for [`Groups::add`].
-pub struct Prepared {
+pub struct GroupedBatch {
     /// Each row's index among the batch's groups.
-    places: Vec<u32>,
+    row_groups: Vec<u32>,
     keys: Keys,
     /// Each group's key, then the number of its first row if rows are numbered.
     firsts: RecordBatch,
-    values: Vec<Values>,
+    values: Vec<AggregateInput>,
 }
 
 /// The groups so far: their keys, and the state of each aggregate.
@@ -67,8 +69,8 @@ impl Group {
         keys::whole(&batch.arrays(self.keys.iter().copied())?, batch.rows)
     }
 
-    pub fn prepare(&self, batch: &Batch<'_>, is_numbered: bool) -> Result<Prepared> {
-        let (places, heads) = keys::distinct(batch, &self.keys, None)?;
+    pub fn prepare(&self, batch: &Batch<'_>, is_numbered: bool) -> Result<GroupedBatch> {
+        let (row_groups, heads) = keys::distinct(batch, &self.keys, None)?;
         let columns = self.keys.iter().copied().chain(is_numbered.then(|| batch.columns.len() - 1));
         let firsts = columns.map(|column| batch.columns[column].clone()).collect();
         let firsts =
@@ -81,7 +83,7 @@ impl Group {
             .map(|aggregate| aggregate.values(batch))
             .collect::<Result<_>>()?;
         let keys = keys::whole(&firsts[..self.keys.len()], heads.len())?;
-        Ok(Prepared { places, keys, firsts: record(firsts, heads.len())?, values })
+        Ok(GroupedBatch { row_groups, keys, firsts: record(firsts, heads.len())?, values })
     }
 
     /// The one row of an aggregate of no rows.
@@ -89,7 +91,7 @@ impl Group {
         record(
             self.aggregates
                 .iter()
-                .map(|aggregate| aggregate.start(false, false)?.finish(1))
+                .map(|aggregate| aggregate.start(AccumulationMode::default())?.finish(1))
                 .collect::<Result<_>>()?,
             1,
         )
@@ -120,7 +122,10 @@ impl Group {
         let accumulations = self
             .aggregates
             .iter()
-            .map(|aggregate| aggregate.start(aggregate.is_distinct, is_resumable))
+            .map(|aggregate| {
+                aggregate
+                    .start(AccumulationMode { is_distinct: aggregate.is_distinct, is_resumable })
+            })
             .collect::<Result<_>>()?;
         Ok(Groups {
             ids: KeyTable::default(),
@@ -137,15 +142,16 @@ impl Group {
     fn partition_rows<'a>(
         &'a self,
         batches: Batches<'_, 'a>,
-        (size, round): (Option<Size>, u64),
+        size: Option<Size>,
+        round: u64,
         sorter: &Sorter<'a>,
-        job: &'a QueryContext,
+        query: &'a QueryContext,
     ) -> Result<()> {
-        let limit = job.piece_bytes();
+        let limit = query.piece_bytes();
         let mut large = Vec::new();
         let count = spool::bucket_count(size, limit / 4);
         let buckets =
-            spool::partition_rows(batches, |batch| self.whole_keys(batch), (count, round), job)?;
+            spool::partition_rows(batches, |batch| self.whole_keys(batch), count, round, query)?;
         let group = |bucket| {
             let mut groups = self.start(false)?;
             for batch in buckets.read(bucket, limit / 8) {
@@ -155,7 +161,7 @@ impl Group {
             }
             groups.finish()?.map_or(Ok(()), |grouped| sorter.push(grouped)).map(|()| None)
         };
-        job.pool.for_each((0..count).map(Ok), group, |bucket| {
+        query.pool.for_each((0..count).map(Ok), group, |bucket| {
             large.extend(bucket);
             Ok(())
         })?;
@@ -164,16 +170,17 @@ impl Group {
                 let first = buckets.read(bucket, 0).next().expect("a large bucket has rows")?;
                 let first = self.prepare(&first.slice(0, 1).into(), true)?.firsts;
                 sorter.push(batch_of(
-                    [first.columns(), &self.of_one(&buckets, bucket, job)?].concat(),
+                    [first.columns(), &self.of_one(&buckets, bucket, query)?].concat(),
                 )?)?;
             } else {
                 let (rows, bytes) = buckets.size(bucket);
                 let size = Some(Size { rows: rows as u64, bytes: bytes as u64 });
                 self.partition_rows(
                     then(spool::read(&buckets, bucket, limit / 4), |batch| Ok(batch.into())),
-                    (size, round + 1),
+                    size,
+                    round + 1,
                     sorter,
-                    job,
+                    query,
                 )?;
             }
         }
@@ -185,11 +192,11 @@ impl Group {
         &self,
         buckets: &Buckets<'_>,
         bucket: usize,
-        job: &QueryContext,
+        query: &QueryContext,
     ) -> Result<Vec<ArrayRef>> {
         self.aggregates
             .iter()
-            .map(|aggregate| one_group::aggregate(aggregate, buckets, bucket, job))
+            .map(|aggregate| one_group::aggregate(aggregate, buckets, bucket, query))
             .collect()
     }
 
@@ -198,14 +205,14 @@ impl Group {
         input: &'a Node,
         cx: ScanContext<'s, 'a>,
     ) -> Result<Batches<'s, 'a>> {
-        let batches = spool::numbered(input.scan(cx.coarse(true))?);
+        let batches = spool::numbered(input.scan(cx.with_batches(BatchSize::Large))?);
         let number = self.keys.len();
         if self.keys.is_empty() {
-            let values = self.of_one(&Spool::new(batches, cx.job)?.0, 0, cx.job)?;
+            let values = self.of_one(&Spool::new(batches, cx.query)?.0, 0, cx.query)?;
             return Ok(ready([Ok(Batch::new(values, 1))].into_iter()));
         }
-        let sorter = Sorter::new(cx.job, vec![(number, SortOptions::default())]);
-        self.partition_rows(batches, (input.size, 0), &sorter, cx.job)?;
+        let sorter = Sorter::new(cx.query, vec![(number, SortOptions::default())]);
+        self.partition_rows(batches, input.size, 0, &sorter, cx.query)?;
         Ok(then(sorter.finish()?, move |mut sorted: RecordBatch| {
             sorted.remove_column(number);
             Ok(sorted.into())
@@ -227,7 +234,7 @@ impl Groups {
     /// Returns each row's group id, and adds the groups that are new.
     pub fn number(
         &mut self,
-        Prepared { places, keys, firsts, .. }: &Prepared,
+        GroupedBatch { row_groups, keys, firsts, .. }: &GroupedBatch,
     ) -> Result<Vec<usize>> {
         let known = self.count();
         let ids = self.ids.intern(keys);
@@ -235,12 +242,12 @@ impl Groups {
             self.firsts.push(filter_record_batch(firsts, &first_appearances(&ids, known))?);
             self.first_bytes += self.firsts.last().map_or(0, batch_bytes);
         }
-        Ok(places.iter().map(|&local_group| ids[local_group as usize] as usize).collect())
+        Ok(row_groups.iter().map(|&local_group| ids[local_group as usize] as usize).collect())
     }
 
     /// Accumulates a batch, and returns whether the groups are still within `limit` bytes.
-    pub fn add(&mut self, prepared: Prepared, limit: usize) -> Result<bool> {
-        if prepared.places.is_empty() {
+    pub fn add(&mut self, prepared: GroupedBatch, limit: usize) -> Result<bool> {
+        if prepared.row_groups.is_empty() {
             return Ok(true);
         }
         let groups = self.number(&prepared)?;
@@ -293,16 +300,17 @@ pub(super) fn in_batches<'s, 'a>(result: RecordBatch) -> Batches<'s, 'a> {
 impl Operator for Group {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         if self.spills.load(Ordering::Relaxed) {
-            node.say("partitioned");
+            node.set_note("partitioned");
             return self.spill(&node.inputs[0], cx);
         }
         let mut groups = self.start(false)?;
-        let mut memory = cx.job.pool.resources.reservation();
-        for prepared in cx
-            .workers
-            .run(then(node.inputs[0].scan(cx.coarse(false))?, |batch| self.prepare(&batch, false)))
+        let mut memory = cx.query.pool.resources.reservation();
+        for prepared in
+            cx.workers.run(then(node.inputs[0].scan(cx.with_batches(BatchSize::Small))?, |batch| {
+                self.prepare(&batch, false)
+            }))
         {
-            if !groups.add(prepared?, cx.job.table_bytes().min(MAX_BYTES))?
+            if !groups.add(prepared?, cx.query.table_bytes().min(MAX_BYTES))?
                 || groups.ids.count() > MAX_GROUPS
                 || !memory.try_resize(groups.measured_bytes)
             {
@@ -313,7 +321,7 @@ impl Operator for Group {
         let result = match groups.finish()? {
             Some(result) => result,
             None if self.keys.is_empty() => {
-                record(self.of_one(&Buckets::new(&cx.job.spill_budget), 0, cx.job)?, 1)?
+                record(self.of_one(&Buckets::new(&cx.query.spill_budget), 0, cx.query)?, 1)?
             }
             None => return Ok(ready(std::iter::empty())),
         };

@@ -98,16 +98,15 @@ impl Node {
         inputs: Vec<Self>,
         outputs: Vec<Output>,
     ) -> Self {
-        let (notices, note, rows) = Default::default();
         Self {
             operator: Box::new(operator),
             inputs,
             outputs,
             size: None,
             label,
-            notices,
-            note,
-            rows,
+            notices: Default::default(),
+            note: Default::default(),
+            rows: Default::default(),
         }
     }
 
@@ -136,17 +135,17 @@ impl Node {
     }
 
     /// Takes a batch from the first leaf through every operator up to this one.
-    pub fn step<'a>(&self, batch: Batch<'a>, job: &QueryContext) -> Result<Batch<'a>> {
+    pub fn step<'a>(&self, batch: Batch<'a>, query: &QueryContext) -> Result<Batch<'a>> {
         let batch =
-            if let Some(input) = self.inputs.first() { input.step(batch, job)? } else { batch };
-        self.operator.step(self, batch, job)
+            if let Some(input) = self.inputs.first() { input.step(batch, query)? } else { batch };
+        self.operator.step(self, batch, query)
     }
 
     pub fn operator<T: Any>(&self) -> Option<&T> {
         (self.operator.as_ref() as &dyn Any).downcast_ref()
     }
 
-    pub fn say(&self, note: &str) {
+    pub fn set_note(&self, note: &str) {
         note.clone_into(&mut lock(&self.note));
     }
 

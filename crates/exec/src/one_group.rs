@@ -15,7 +15,7 @@ use thence_functions::MapDataFusionError;
 use thence_runtime::{Buckets, batch_of, ready, then};
 
 use crate::QueryContext;
-use crate::accumulation::{Accumulation, Aggregate};
+use crate::accumulation::{Accumulation, AccumulationMode, Aggregate};
 use crate::context::too_large;
 use crate::sorter::Sorter;
 use crate::spool::numbers;
@@ -25,15 +25,16 @@ pub fn aggregate(
     aggregate: &Aggregate,
     buckets: &Buckets<'_>,
     bucket: usize,
-    job: &QueryContext,
+    query: &QueryContext,
 ) -> Result<ArrayRef> {
-    let mut whole = aggregate.start(aggregate.is_distinct, false)?;
-    let bytes = job.piece_bytes() / 4;
+    let mut whole = aggregate
+        .start(AccumulationMode { is_distinct: aggregate.is_distinct, is_resumable: false })?;
+    let bytes = query.piece_bytes() / 4;
     let name = aggregate.function.fun().name();
     let can_sort = aggregate.arguments.len() == 1
         && (aggregate.is_distinct != matches!(name, "median" | "mode"));
-    let limit = if can_sort { job.piece_bytes() } else { job.share.memory / 2 };
-    let mut memory = job.pool.resources.reservation();
+    let limit = if can_sort { query.piece_bytes() } else { query.share.memory / 2 };
+    let mut memory = query.pool.resources.reservation();
     for batch in buckets.read(bucket, bytes) {
         let batch = batch?;
         whole.add(&aggregate.values(&batch.clone().into())?, &vec![0; batch.num_rows()], 1)?;
@@ -60,14 +61,14 @@ pub fn aggregate(
         )?)
     };
     let values = then(ready(buckets.pieces(bucket, bytes).into_iter().map(Ok)), present);
-    let sorter = Sorter::of(values, job, vec![(0, SortOptions::default())])?;
+    let sorter = Sorter::of(values, query, vec![(0, SortOptions::default())])?;
     let count = sorter.rows();
-    let mut narrowed = aggregate.start(false, false)?;
-    job.pool.scope(|workers| {
+    let mut narrowed = aggregate.start(AccumulationMode::default())?;
+    query.pool.scope(|workers| {
         let sorted = workers.run(sorter.finish()?);
         match name {
             _ if aggregate.is_distinct => {
-                one_of_each(sorted, &mut narrowed, job.share.memory / 2, &aggregate.text)
+                one_of_each(sorted, &mut narrowed, query.share.memory / 2, &aggregate.text)
             }
             "median" => middle(sorted, count, &mut narrowed),
             _ => commonest(sorted, &mut narrowed),

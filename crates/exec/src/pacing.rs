@@ -25,7 +25,7 @@ const GROWTH: usize = 8;
 const LARGE_CONSTANT: usize = 4 << 10;
 
 /// The adaptive slice size of one expression that may be slow.
-pub struct Pace {
+pub struct SlicePace {
     /// How many rows the expression is given at once.
     rows: AtomicUsize,
     /// A function in the expression whose output for a batch is limited, however that is sliced.
@@ -53,7 +53,7 @@ fn may_be_slow(expr: &Expr, schema: &DFSchema) -> bool {
     }
 }
 
-impl Pace {
+impl SlicePace {
     /// Returns `None` for an expression that is always quick, or that calls a user's vectorized
     /// function, which keeps whole batches.
     pub fn of(expr: &Expr, schema: &DFSchema) -> Option<Self> {

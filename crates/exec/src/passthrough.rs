@@ -9,7 +9,7 @@ use thence_error::{Error, ErrorKind, Result};
 use thence_files::output::WriteOptions;
 use thence_runtime::{ready, then};
 
-use crate::context::ScanContext;
+use crate::context::{BatchSize, ScanContext};
 use crate::node::{Batches, Operator};
 use crate::rows::Project;
 use crate::{Batch, Column, Compiler, Node, Outcome, Runner, sink};
@@ -74,8 +74,9 @@ impl Operator for Paired {
         let changed = || {
             Error::new(ErrorKind::Io, "an input has changed during the job").help("run it again")
         };
-        let mut others =
-            node.inputs[1].scan(cx.coarse(false))?.map(|task| task.and_then(|task| task()));
+        let mut others = node.inputs[1]
+            .scan(cx.with_batches(BatchSize::Small))?
+            .map(|task| task.and_then(|task| task()));
         let mut wholes = cx.workers.run(node.inputs[0].scan(cx)?);
         let mut rest = None::<Batch<'a>>;
         let mut next = move || {

@@ -14,7 +14,7 @@ use thence_files::input::Tally;
 use thence_functions::exactly;
 use thence_runtime::{ready, then};
 
-use crate::context::ScanContext;
+use crate::context::{BatchSize, ScanContext};
 use crate::node::{Batches, Operator, Output};
 use crate::rows::Project;
 use crate::{Batch, Column, Node, QueryContext};
@@ -123,8 +123,8 @@ impl Operator for Arc<Received> {
             (_, inbox) => inbox.expect("the task has filled it").rows(self.arrival),
         };
         // A batch may become a row group, and packets are small.
-        let max_bytes = if cx.coarse && self.delivery.is_some() {
-            cx.job.piece_bytes().min(16 << 20)
+        let max_bytes = if cx.batch_size == BatchSize::Large && self.delivery.is_some() {
+            cx.query.piece_bytes().min(16 << 20)
         } else {
             0
         };
@@ -176,7 +176,7 @@ impl Operator for Arc<Received> {
 }
 
 impl QueryContext {
-    pub(super) fn said(&self, notices: Vec<Message>) -> Said {
+    pub(super) fn report(&self, notices: Vec<Message>) -> Said {
         Said { notices, tallies: lock(&self.tallies).clone(), written: 0 }
     }
 }

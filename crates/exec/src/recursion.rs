@@ -9,7 +9,7 @@ use thence_kernels::KeyTable;
 use thence_runtime::{Buckets, batch_bytes, ready, then};
 
 use crate::accumulation::first_appearances;
-use crate::context::{ScanContext, too_large};
+use crate::context::{BatchSize, ScanContext, too_large};
 use crate::limits::ROUNDS;
 use crate::node::{Batches, Operator};
 use crate::rows::conform;
@@ -33,7 +33,7 @@ pub struct Recursion {
 
 impl Operator for Recursion {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let all = Buckets::new(&cx.job.spill_budget);
+        let all = Buckets::new(&cx.query.spill_budget);
         let mut seen = KeyTable::default();
         for round in 0..ROUNDS {
             let mut added = Vec::new();
@@ -48,14 +48,14 @@ impl Operator for Recursion {
                     batch = filter_record_batch(&batch, &first_appearances(&ids, known))?;
                 }
                 bytes += batch_bytes(&batch);
-                if bytes + seen.memory() > cx.job.table_bytes() {
+                if bytes + seen.memory() > cx.query.table_bytes() {
                     return Err(too_large("one round of WITH RECURSIVE", "check its condition"));
                 }
                 all.add(all.keep(batch.clone(), 0)?);
                 added.extend((batch.num_rows() > 0).then_some(batch));
             }
             if added.is_empty() {
-                return Ok(Spool(Arc::new(all)).scan(cx.coarse(true)));
+                return Ok(Spool(Arc::new(all)).scan(cx.with_batches(BatchSize::Large)));
             }
             *lock(&self.last.0) = added;
         }

@@ -96,9 +96,9 @@ impl Rejected {
             return Err(Error::new(ErrorKind::Limit, message)
                 .help("correct the query, or filter these rows out"));
         }
-        let is_placed = reject.position.is_some();
+        let has_position = reject.position.is_some();
         let count = self.0.entry(reject).or_default();
-        *count = if is_placed { 1 } else { *count + more };
+        *count = if has_position { 1 } else { *count + more };
         Ok(())
     }
 }
@@ -124,13 +124,13 @@ impl<'a> Batch<'a> {
     /// Turns a fault in one row into an error that names the file and the line, if they are known.
     pub fn locate(&self, fault: Fault) -> Error {
         let Some(lineage) = &self.lineage else { return fault.error };
-        lineage.part.locate_row_error(Fault { row: lineage.place(fault.row), ..fault })
+        lineage.part.locate_row_error(Fault { row: lineage.source_row(fault.row), ..fault })
     }
 
     /// The first row as its file has it, or else its values.
     fn first_row(&self) -> Result<String> {
         if let Some(text) =
-            self.lineage.as_ref().and_then(|lineage| lineage.part.text(lineage.place(0)))
+            self.lineage.as_ref().and_then(|lineage| lineage.part.text(lineage.source_row(0)))
         {
             return Ok(text.to_owned());
         }
@@ -139,12 +139,11 @@ impl<'a> Batch<'a> {
         Ok((0..self.columns.len()).map(cell).collect::<Result<Vec<_>>>()?.join(","))
     }
 
-    /// Runs `work` on the batch. If some rows fail, they are moved from the batch to the rejected
-    /// rows in `aside`, or without `aside` the error names the first. `locate_error` adds context
-    /// to the error of one row.
+    /// Runs `work` on the batch. If some rows fail, they are moved from the batch to `rejected`, or
+    /// without it the error names the first. `locate_error` adds context to the error of one row.
     pub fn attempt<T>(
         &mut self,
-        aside: Option<&Mutex<Rejected>>,
+        rejected: Option<&Mutex<Rejected>>,
         work: impl Fn(&Self) -> Result<T>,
         locate_error: impl Fn(Error, &Self) -> Error,
     ) -> Result<T> {
@@ -159,7 +158,8 @@ impl<'a> Batch<'a> {
         failures(self, 0..self.rows, &|some| work(some).map(drop), &mut |row, one, error| {
             let error = one.locate(Fault { row: 0, error: locate_error(error, one) });
             keep[row] = false;
-            aside.map_or(Err(error.clone()), |aside| lock(aside).add(error, one.first_row()?))
+            rejected
+                .map_or(Err(error.clone()), |rejected| lock(rejected).add(error, one.first_row()?))
         })?;
         *self = self.clone().filter(&BooleanArray::from(keep))?;
         work(self)
@@ -167,7 +167,7 @@ impl<'a> Batch<'a> {
 }
 
 impl crate::batch::Lineage<'_> {
-    fn place(&self, row: usize) -> usize {
+    fn source_row(&self, row: usize) -> usize {
         self.rows.as_ref().map_or(row, |rows| rows.value(row) as usize)
     }
 }

@@ -11,8 +11,8 @@ use crate::node::{Batches, Operator, Output};
 use crate::{Batch, Node, QueryContext};
 
 fn stepped<'s, 'a>(node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
-    let job = cx.job;
-    Ok(then(node.inputs[0].scan(cx)?, move |batch| node.operator.step(node, batch, job)))
+    let query = cx.query;
+    Ok(then(node.inputs[0].scan(cx)?, move |batch| node.operator.step(node, batch, query)))
 }
 
 pub struct Filter(Expression);
@@ -30,9 +30,9 @@ impl Operator for Filter {
         stepped(node, cx)
     }
 
-    fn step<'a>(&self, _: &Node, mut batch: Batch<'a>, job: &QueryContext) -> Result<Batch<'a>> {
+    fn step<'a>(&self, _: &Node, mut batch: Batch<'a>, query: &QueryContext) -> Result<Batch<'a>> {
         let keep = batch.attempt(
-            job.aside(),
+            query.rejected_rows(),
             |batch| self.0.test(batch),
             |error, row| self.0.locate_error(error, row),
         )?;
@@ -79,7 +79,7 @@ impl Operator for Project {
         stepped(node, cx)
     }
 
-    fn step<'a>(&self, _: &Node, mut batch: Batch<'a>, job: &QueryContext) -> Result<Batch<'a>> {
+    fn step<'a>(&self, _: &Node, mut batch: Batch<'a>, query: &QueryContext) -> Result<Batch<'a>> {
         // The error is that of the first row to fail, whichever expression fails on it.
         let compute = |batch: &Batch<'a>| {
             self.computed.iter().map(|expr| expr.evaluate(batch)).collect::<Result<Vec<_>>>()
@@ -92,7 +92,7 @@ impl Operator for Project {
             Some(expr) => expr.locate_error(error, row),
             None => error,
         };
-        let computed = batch.attempt(job.aside(), compute, locate_error)?;
+        let computed = batch.attempt(query.rejected_rows(), compute, locate_error)?;
         batch.columns.extend(computed.into_iter().map(Column::Array));
         batch.columns = self.picked.iter().map(|&index| batch.columns[index].clone()).collect();
         Ok(batch)

@@ -8,7 +8,7 @@ use thence_error::{Error, ErrorKind, Result, Retry, lock};
 use thence_join::TickWidth;
 use thence_runtime::{Pool, Progress, Resources, RetryLog, SpillBudget, then};
 
-use crate::context::ScanContext;
+use crate::context::{BatchSize, ScanContext};
 use crate::{Batch, Node, QueryContext, Rejected};
 
 /// The retries for which running a compiled plan again is enough.
@@ -68,7 +68,7 @@ impl Runner {
         Self { remote: Some(remote), ..self.local() }
     }
 
-    /// Returns a runner on the same pool, on which a row that fails stops the job.
+    /// Returns a runner on the same pool, on which a row that fails stops the query.
     pub fn strict(&self) -> Self {
         Self::new(self.pool.clone(), self.progress.clone(), false, true)
     }
@@ -109,7 +109,9 @@ impl Runner {
             take(
                 &mut cx
                     .workers
-                    .run(then(root.scan(cx.coarse(true))?, |batch: Batch| batch.record())),
+                    .run(then(root.scan(cx.with_batches(BatchSize::Large))?, |batch: Batch| {
+                        batch.record()
+                    })),
             )
         })
     }
@@ -125,10 +127,10 @@ impl Runner {
         mut take: impl for<'s, 'a> FnMut(&'a Node, ScanContext<'s, 'a>) -> Result<T>,
     ) -> Result<(T, QueryContext)> {
         self.retries.retry(&HANDLED_RETRIES, |earlier| {
-            let job = self.context(root, TickWidth::after(earlier));
-            let taken = self
-                .pool
-                .scope(|workers| take(root, ScanContext { workers, job: &job, coarse: false }));
+            let query = self.context(root, TickWidth::after(earlier));
+            let taken = self.pool.scope(|workers| {
+                take(root, ScanContext { workers, query: &query, batch_size: BatchSize::Small })
+            });
             // Every operator must learn of the end, so this does not stop at the first.
             let unconfirmed =
                 root.all().into_iter().filter_map(|node| node.operator.finish_run()).last();
@@ -139,8 +141,8 @@ impl Runner {
                 }
                 (Err(error), _) => Err(error),
                 (Ok(taken), None) => {
-                    lock(&self.rejected).absorb(std::mem::take(&mut lock(&job.rejected)))?;
-                    Ok((taken, job))
+                    lock(&self.rejected).absorb(std::mem::take(&mut lock(&query.rejected)))?;
+                    Ok((taken, query))
                 }
             }
         })

@@ -16,7 +16,7 @@ use thence_runtime::{Resources, ready, then};
 
 use self::cells::{typed, with_days_ended};
 use crate::batch::{Column, Lineage};
-use crate::context::ScanContext;
+use crate::context::{BatchSize, ScanContext};
 use crate::node::{Batches, Operator, Output};
 use crate::{Batch, Node, Rejected};
 
@@ -45,9 +45,9 @@ impl Scan {
         let part_bytes = resources.part_bytes.min(resources.memory / 12);
         let scan = Self { file, columns, scanned, part_bytes };
         let Self { file: FileTable { table, columns: readings, .. }, columns, scanned, .. } = &scan;
-        let copyable = copies
-            .filter(|_| scan.file.share.is_none())
-            .map(|codec| table.copyable(scanned, (scanned, scan.part_size(true)), codec));
+        let copyable = copies.filter(|_| scan.file.share.is_none()).map(|codec| {
+            table.copyable(scanned, (scanned, scan.part_size(BatchSize::Large)), codec)
+        });
         let output = |(index, &column): (usize, &usize)| {
             let ColumnReading { column, data_type, spelling, .. } = &readings[column];
             let origin = spelling.is_none().then(|| table.columns()[*column].clone());
@@ -67,8 +67,12 @@ impl Scan {
         Ok(Node::new(label, scan, Vec::new(), outputs).sized(Some(size)).noticing(notices))
     }
 
-    fn part_size(&self, coarse: bool) -> PartSize {
-        let text_bytes = self.part_bytes.div_ceil(4).min(if coarse { 8 << 20 } else { 1 << 20 });
+    fn part_size(&self, batch_size: BatchSize) -> PartSize {
+        let text_bytes = self.part_bytes.div_ceil(4).min(if batch_size == BatchSize::Large {
+            8 << 20
+        } else {
+            1 << 20
+        });
         PartSize { bytes: self.part_bytes, text_bytes, rows: 1 << 21 }
     }
 }
@@ -78,10 +82,10 @@ impl Scan {
 pub fn read_part<'a>(
     part: Part<'a>,
     columns: &[(usize, &ColumnReading)],
-    aside: Option<&Mutex<Rejected>>,
+    rejected: Option<&Mutex<Rejected>>,
 ) -> Result<Batch<'a>> {
     part.unreadable().try_for_each(|row| {
-        aside.map_or(Err(row.error.clone()), |aside| lock(aside).add(row.error, row.text))
+        rejected.map_or(Err(row.error.clone()), |rejected| lock(rejected).add(row.error, row.text))
     })?;
     let part = Arc::new(part);
     let stored = columns
@@ -113,7 +117,9 @@ pub fn read_part<'a>(
         let array = match reading.rests_on_sample() {
             // A guess that fails is not the row's fault.
             true => work(&batch)?,
-            false => batch.attempt(aside, work, |error, _| error.in_column(part.name(column)))?,
+            false => {
+                batch.attempt(rejected, work, |error, _| error.in_column(part.name(column)))?
+            }
         };
         batch.columns[index] = Column::Array(array);
     }
@@ -123,22 +129,23 @@ pub fn read_part<'a>(
 impl Operator for Scan {
     fn scan<'s, 'a>(&'a self, _: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let table = &self.file.table;
-        let job = cx.job;
-        let slices = table.scan_share(&self.scanned, self.part_size(cx.coarse), self.file.share);
+        let query = cx.query;
+        let slices =
+            table.scan_share(&self.scanned, self.part_size(cx.batch_size), self.file.share);
         let first = self.file.share.map_or(0, |share| share.index << 32);
         let numbered = (first..).zip(slices).map(|(index, slice)| Ok((index, slice?)));
         Ok(then(ready(numbered), move |(index, slice): (usize, Slice<'a>)| {
             let part = slice.load()?;
             if part.tally() != Default::default() {
-                lock(&job.tallies)
+                lock(&query.tallies)
                     .entry(table.name().to_owned())
                     .or_default()
                     .insert(index, part.tally());
             }
-            job.progress.advance(part.rows());
+            query.progress.advance(part.rows());
             let readings = self.columns.iter().map(|&column| &self.file.columns[column]);
             let columns: Vec<_> = readings.map(|reading| (reading.column, reading)).collect();
-            read_part(part, &columns, job.aside())
+            read_part(part, &columns, query.rejected_rows())
         }))
     }
 }
@@ -157,24 +164,24 @@ impl Count {
 impl Operator for Count {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let Series { start, step, rows } = self.0;
-        let job = cx.job;
-        let batch_rows = (job.piece_bytes() / 64).clamp(1, BATCH_ROWS);
+        let query = cx.query;
+        let batch_rows = (query.piece_bytes() / 64).clamp(1, BATCH_ROWS);
         Ok(then(ready((0..rows).step_by(batch_rows).map(Ok)), move |first: u64| {
             let indices = first..rows.min(first.saturating_add(batch_rows as u64));
             let values = Int64Array::from_iter_values(
                 indices.map(|index| start.wrapping_add(step.wrapping_mul(index as i64))),
             );
             let rows = values.len();
-            job.progress.advance(rows);
+            query.progress.advance(rows);
             Ok(Batch::new(vec![Arc::new(values) as ArrayRef; node.outputs.len()], rows))
         }))
     }
 }
 
 /// Rows that the query spells out.
-pub struct Literal(pub RecordBatch);
+pub struct LiteralRows(pub RecordBatch);
 
-impl Operator for Literal {
+impl Operator for LiteralRows {
     fn scan<'s, 'a>(&'a self, _: &'a Node, _: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         Ok(ready([Ok(self.0.clone().into())].into_iter()))
     }

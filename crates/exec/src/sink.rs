@@ -10,6 +10,7 @@ use thence_functions::exactly;
 use thence_runtime::then;
 
 use crate::batch::{Column, same};
+use crate::context::BatchSize;
 use crate::node::Output;
 use crate::{Batch, Compiler, Node, Outcome, QueryContext, Runner, Said};
 
@@ -37,14 +38,16 @@ pub(super) fn write_node(
     let named = plan.schema().fields().iter().zip(&root.outputs);
     let columns: Vec<OutputColumn> =
         named.map(|(field, output)| column(field.name(), output)).collect();
-    let ((rows, writer), job) = runner.run(root, |root, cx| {
+    let ((rows, writer), query) = runner.run(root, |root, cx| {
         let (encoder, mut writer) =
             output::open(options, &columns, &runner.pool.resources.temp_dir)?;
         let columns = columns.clone();
         let mut rows = 0;
-        let batches = root.scan(
-            cx.coarse(matches!(options.format, OutputFormat::Parquet | OutputFormat::Arrow)),
-        )?;
+        let batch_size = match options.format {
+            OutputFormat::Parquet | OutputFormat::Arrow => BatchSize::Large,
+            _ => BatchSize::Small,
+        };
+        let batches = root.scan(cx.with_batches(batch_size))?;
         for encoded in cx.workers.run(then(batches, move |batch| {
             Ok((batch.rows, encoder.encode(block(batch, &columns)?)?))
         })) {
@@ -58,12 +61,12 @@ pub(super) fn write_node(
         rows: Some(rows),
         preview: writer.finish()?,
         text: None,
-        notices: notices(root, &job),
+        notices: notices(root, &query),
     })
 }
 
-fn said(root: &Node, job: &QueryContext) -> Said {
-    job.said(
+fn report(root: &Node, query: &QueryContext) -> Said {
+    query.report(
         root.all()
             .into_iter()
             .flat_map(|node| [node.notices.clone(), node.operator.notices()].concat())
@@ -71,8 +74,8 @@ fn said(root: &Node, job: &QueryContext) -> Said {
     )
 }
 
-fn notices(root: &Node, job: &QueryContext) -> Vec<Message> {
-    said(root, job).into_notices()
+fn notices(root: &Node, query: &QueryContext) -> Vec<Message> {
+    report(root, query).into_notices()
 }
 
 /// Runs a plan, and calls `work` on each batch with the indices of the columns that hold the values
@@ -86,15 +89,15 @@ pub fn partition_rows<T: Send>(
 ) -> Result<Said> {
     let compiler = Compiler::new(runner, None);
     let (root, columns) = compiler.with_columns(compiler.compile(plan)?, plan.schema(), keys)?;
-    let ((), job) = runner.run(&root, |root, cx| {
+    let ((), query) = runner.run(&root, |root, cx| {
         take(None)?;
-        cx.job.pool.for_each(
-            root.scan(cx.coarse(true))?,
+        cx.query.pool.for_each(
+            root.scan(cx.with_batches(BatchSize::Large))?,
             |task| work(task()?, &columns),
             |result| take(Some(result)),
         )
     })?;
-    Ok(said(&root, &job))
+    Ok(report(&root, &query))
 }
 
 /// Runs a plan into `take`, and returns its result and any notices. If the plan starts again, so
@@ -105,8 +108,8 @@ pub fn feed<T>(
     take: impl FnMut(&mut dyn Iterator<Item = Result<RecordBatch>>) -> Result<T>,
 ) -> Result<(T, Vec<Message>)> {
     let root = Compiler::new(runner, None).compile(plan)?;
-    let (taken, job) = runner.feed(&root, take)?;
-    Ok((taken, notices(&root, &job)))
+    let (taken, query) = runner.feed(&root, take)?;
+    Ok((taken, notices(&root, &query)))
 }
 
 fn column(name: &str, output: &Output) -> OutputColumn {

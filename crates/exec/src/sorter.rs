@@ -24,18 +24,18 @@ const RANGE_BYTES: usize = 1 << 20;
 const UNBROKEN_SORT: usize = 1 << 18;
 
 /// A key, its row's number, and the bytes of rows that it stands for.
-type Sample = (Vec<u8>, u64, usize);
+type KeySample = (Vec<u8>, u64, usize);
 
 pub struct Sorter<'a> {
-    job: &'a QueryContext,
+    query: &'a QueryContext,
     keys: Vec<SortKey>,
     spool: Buckets<'a>,
     /// The sampled keys, and the number of rows added so far.
-    samples: Mutex<(Vec<Sample>, u64)>,
+    samples: Mutex<(Vec<KeySample>, u64)>,
 }
 
 /// A batch that is ready to be added to a sorter, with its samples and its row count.
-pub struct Staged(Scattered, Vec<Sample>, usize);
+pub struct SampledBatch(Scattered, Vec<KeySample>, usize);
 
 fn keys_of(batch: &RecordBatch, keys: &[SortKey]) -> Result<BinaryArray> {
     Ok(comparable(keys.iter().map(|&(column, options)| (batch.column(column), options)))?
@@ -101,18 +101,18 @@ pub fn sort(batch: &RecordBatch, keys: &[SortKey], max_rows: usize) -> Result<Re
 }
 
 impl<'a> Sorter<'a> {
-    pub fn new(job: &'a QueryContext, keys: Vec<SortKey>) -> Self {
-        Self { job, keys, spool: Buckets::new(&job.spill_budget), samples: Mutex::default() }
+    pub fn new(query: &'a QueryContext, keys: Vec<SortKey>) -> Self {
+        Self { query, keys, spool: Buckets::new(&query.spill_budget), samples: Mutex::default() }
     }
 
     /// Creates a sorter and adds all these batches, in order.
     pub fn of(
         batches: Tasks<'_, 'a, RecordBatch>,
-        job: &'a QueryContext,
+        query: &'a QueryContext,
         keys: Vec<SortKey>,
     ) -> Result<Self> {
-        let sorter = Self::new(job, keys);
-        job.pool.for_each(
+        let sorter = Self::new(query, keys);
+        query.pool.for_each(
             batches,
             |task| sorter.stage(task()?),
             |staged| {
@@ -132,11 +132,11 @@ impl<'a> Sorter<'a> {
         self.spool.size(0).0
     }
 
-    fn stage(&self, batch: RecordBatch) -> Result<Staged> {
+    fn stage(&self, batch: RecordBatch) -> Result<SampledBatch> {
         let rows = batch.num_rows();
         let bytes = batch_bytes(&batch);
         let count =
-            bytes.div_ceil((self.job.piece_bytes() / 128).clamp(1, RANGE_BYTES / 8)).min(rows);
+            bytes.div_ceil((self.query.piece_bytes() / 128).clamp(1, RANGE_BYTES / 8)).min(rows);
         let drawn: UInt32Array =
             (0..count).map(|index| ((2 * index + 1) * rows / (2 * count)) as u32).collect();
         let keys = keys_of(&take_record_batch(&batch, &drawn)?, &self.keys)?;
@@ -145,10 +145,10 @@ impl<'a> Sorter<'a> {
             .flatten()
             .zip(drawn.values())
             .map(|(key, &row)| (key.to_vec(), row.into(), bytes / count));
-        Ok(Staged(self.spool.keep(batch, 0)?, samples.collect(), rows))
+        Ok(SampledBatch(self.spool.keep(batch, 0)?, samples.collect(), rows))
     }
 
-    fn add(&self, Staged(kept, samples, rows): Staged) {
+    fn add(&self, SampledBatch(kept, samples, rows): SampledBatch) {
         let (all_samples, before) = &mut *lock(&self.samples);
         all_samples
             .extend(samples.into_iter().map(|(key, row, bytes)| (key, *before + row, bytes)));
@@ -159,11 +159,11 @@ impl<'a> Sorter<'a> {
     fn bounds(&self) -> Vec<(Vec<u8>, u64)> {
         // More ranges mean smaller fragments, so go past 256 only to keep them within the limit.
         let length =
-            (self.spool.size(0).1 / 256).max(RANGE_BYTES).min(self.job.piece_bytes().div_ceil(3));
+            (self.spool.size(0).1 / 256).max(RANGE_BYTES).min(self.query.piece_bytes().div_ceil(3));
         let mut samples = std::mem::take(&mut lock(&self.samples).0);
         samples.sort_unstable();
         let mut bytes = 0;
-        let bound = |(key, row, more): Sample| {
+        let bound = |(key, row, more): KeySample| {
             let is_full = bytes >= length;
             bytes = more + if is_full { 0 } else { bytes };
             is_full.then_some((key, row))
@@ -176,9 +176,9 @@ impl<'a> Sorter<'a> {
         'a: 's,
     {
         let bounds = self.bounds();
-        let Self { job, keys, spool, .. } = self;
+        let Self { query, keys, spool, .. } = self;
         let ranges =
-            if bounds.is_empty() { spool } else { partition_rows(&spool, &keys, &bounds, job)? };
+            if bounds.is_empty() { spool } else { partition_rows(&spool, &keys, &bounds, query)? };
         let pieces: Vec<BucketSlice> =
             (0..=bounds.len()).flat_map(|range| ranges.pieces(range, usize::MAX)).collect();
         let ranges = Arc::new(ranges);
@@ -192,9 +192,9 @@ fn partition_rows<'a>(
     spool: &Buckets<'a>,
     keys: &[SortKey],
     bounds: &[(Vec<u8>, u64)],
-    job: &'a QueryContext,
+    query: &'a QueryContext,
 ) -> Result<Buckets<'a>> {
-    let ranges = Buckets::new(&job.spill_budget);
+    let ranges = Buckets::new(&query.spill_budget);
     let bound_keys = BinaryArray::from_iter_values(bounds.iter().map(|(key, _)| key));
     let words: Vec<u64> =
         (0..bounds.len()).map(|bound| (prefix(&bound_keys, bound, 0) >> 64) as u64).collect();
@@ -215,11 +215,11 @@ fn partition_rows<'a>(
         ranges.scatter(&batch, &(0..keys.len()).map(range).collect::<Vec<_>>())
     };
     // Each piece leaves a fragment in every range, which should not be tiny.
-    let pieces = spool.pieces(0, (bounds.len() << 15).min(job.piece_bytes() / 2)).into_iter();
+    let pieces = spool.pieces(0, (bounds.len() << 15).min(query.piece_bytes() / 2)).into_iter();
     let pieces = pieces.scan(0, |next, piece| {
         Some(Ok((std::mem::replace(next, *next + piece.rows() as u64), piece)))
     });
-    job.pool.for_each(pieces, scatter, |scattered| {
+    query.pool.for_each(pieces, scatter, |scattered| {
         ranges.add(scattered);
         Ok(())
     })?;

@@ -8,7 +8,7 @@ use thence_files::input::Size;
 use thence_kernels::Keys;
 use thence_runtime::{Buckets, Task, Tasks, batch_of, ready, then};
 
-use crate::context::ScanContext;
+use crate::context::{BatchSize, ScanContext};
 use crate::node::Batches;
 use crate::{Batch, QueryContext};
 
@@ -17,9 +17,9 @@ use crate::{Batch, QueryContext};
 pub struct Spool<'a>(pub Arc<Buckets<'a>>);
 
 impl<'a> Spool<'a> {
-    pub fn new(batches: Batches<'_, 'a>, job: &'a QueryContext) -> Result<Self> {
-        let buckets = Buckets::new(&job.spill_budget);
-        job.pool.for_each(
+    pub fn new(batches: Batches<'_, 'a>, query: &'a QueryContext) -> Result<Self> {
+        let buckets = Buckets::new(&query.spill_budget);
+        query.pool.for_each(
             batches,
             |task| buckets.keep(task()?.record()?, 0),
             |kept| {
@@ -36,7 +36,7 @@ impl<'a> Spool<'a> {
     }
 
     pub fn scan<'s>(&self, cx: ScanContext<'s, 'a>) -> Batches<'s, 'a> {
-        let bytes = if cx.coarse { cx.job.piece_bytes() / 2 } else { 0 };
+        let bytes = if cx.batch_size == BatchSize::Large { cx.query.piece_bytes() / 2 } else { 0 };
         then(read(&self.0, 0, bytes.min(8 << 20)), |batch| Ok(batch.into()))
     }
 }
@@ -76,10 +76,11 @@ pub fn bucket_count(size: Option<Size>, limit: usize) -> usize {
 pub fn partition_rows<'a>(
     batches: Batches<'_, 'a>,
     keys: impl Fn(&Batch<'a>) -> Result<Keys> + Sync,
-    (count, round): (usize, u64),
-    job: &'a QueryContext,
+    count: usize,
+    round: u64,
+    query: &'a QueryContext,
 ) -> Result<Arc<Buckets<'a>>> {
-    let buckets = Buckets::new(&job.spill_budget);
+    let buckets = Buckets::new(&query.spill_budget);
     let scatter = |task: Task<'a, Batch<'a>>| {
         let batch = task()?;
         let keys = keys(&batch)?;
@@ -91,7 +92,7 @@ pub fn partition_rows<'a>(
         }
         buckets.scatter(&batch_of(arrays)?, &partitioned)
     };
-    job.pool.for_each(batches, scatter, |scattered| {
+    query.pool.for_each(batches, scatter, |scattered| {
         buckets.add(scattered);
         Ok(())
     })?;

@@ -12,7 +12,7 @@ use thence_functions::exactly;
 use thence_runtime::{ready, then};
 
 use crate::batch::Column;
-use crate::context::ScanContext;
+use crate::context::{BatchSize, ScanContext};
 use crate::node::{Batches, Operator};
 use crate::rows::conform;
 use crate::scan::BATCH_ROWS;
@@ -135,8 +135,11 @@ impl Unnest {
 
 impl Operator for Unnest {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let cut =
-            cx.workers.run(then(node.inputs[0].scan(cx.coarse(false))?, |batch| self.cut(batch)));
+        let cut = cx
+            .workers
+            .run(then(node.inputs[0].scan(cx.with_batches(BatchSize::Small))?, |batch| {
+                self.cut(batch)
+            }));
         Ok(then(ready(crate::node::flatten(cut)), |batch| conform(self.unnest(batch)?, node)))
     }
 

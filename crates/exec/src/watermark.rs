@@ -39,12 +39,12 @@ pub fn watermarks(watermark: &mut Watermark, times: &Int64Array) -> ScalarBuffer
 }
 
 /// Adds a column of the watermark after each row.
-pub struct Shown {
+pub struct WatermarkColumn {
     pub column: usize,
     pub pace: Pace,
 }
 
-impl Operator for Shown {
+impl Operator for WatermarkColumn {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let mut watermark = Watermark::new(self.pace);
         Ok(ready(cx.workers.run(node.inputs[0].scan(cx)?).map(move |batch| {

@@ -10,14 +10,14 @@ use crate::Counts;
 use crate::arrays::is_valid;
 use crate::right_rows::{RightSchema, RightTimes};
 
-/// Stands for a left row with no match, until [`picks`] makes it null.
+/// Stands for a left row with no match, until [`match_indices`] makes it null.
 pub(crate) const UNMATCHED: u32 = u32::MAX;
 
 /// Bytes for each row, beyond the row itself, while an index is built.
 pub(crate) const INDEX_BYTES: usize = 56;
 
 /// Converts matched row indices to an array, in which each [`UNMATCHED`] is null.
-pub(crate) fn picks(mut rows: Vec<u32>) -> UInt32Array {
+pub(crate) fn match_indices(mut rows: Vec<u32>) -> UInt32Array {
     let matched =
         NullBuffer::new(BooleanBuffer::collect_bool(rows.len(), |row| rows[row] != UNMATCHED));
     if matched.null_count() == 0 {
@@ -62,7 +62,8 @@ impl<T: Tick> Indexed<T> {
     pub fn probe(
         &self,
         rule: &Rule,
-        (keys, at): (&Keys, At<'_, T>),
+        keys: &Keys,
+        at: At<'_, T>,
         valid: Option<&NullBuffer>,
         counts: &mut Counts,
     ) -> Vec<u32> {

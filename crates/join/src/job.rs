@@ -12,7 +12,7 @@ use thence_files::input::{Extent, Survey};
 use thence_runtime::{Pool, Progress, retry};
 
 use crate::local::{open_both, write};
-use crate::plan::{Plan, Roles};
+use crate::plan::{JoinColumns, Plan};
 use crate::{JoinOptions, Report, TickWidth, spread};
 
 pub fn join(options: &JoinOptions, progress: &Progress) -> Result<Report> {
@@ -31,12 +31,12 @@ pub fn join_on(
     cluster.iter().try_for_each(|_| spread::check_shippable(options))?;
     let [left, right] = open_both(options, pool)?;
     right.check_same_versions(&left)?;
-    let roles = Roles::find(options, &left, &right)?;
+    let join_columns = JoinColumns::find(options, &left, &right)?;
 
     let survey = |extent| {
         Ok::<_, Error>([
-            Survey::new(&left, &roles.left_columns(), extent, pool)?,
-            Survey::new(&right, &roles.right_columns(), extent, pool)?,
+            Survey::new(&left, &join_columns.left_columns(), extent, pool)?,
+            Survey::new(&right, &join_columns.right_columns(), extent, pool)?,
         ])
     };
     let mut extent = Extent::Sample;
@@ -47,7 +47,7 @@ pub fn join_on(
             surveys = survey(extent)?;
         }
         let width = TickWidth::after(earlier);
-        let plan = Plan::new(options, &roles, &surveys, extent, width);
+        let plan = Plan::new(options, &join_columns, &surveys, extent, width);
         let written = plan.and_then(|plan| match cluster {
             Some(cluster) => spread::join(&plan, [&left, &right], extent, cluster, pool, progress),
             None => write(&plan, &options.output, pool, progress),
@@ -64,6 +64,6 @@ pub fn join_on(
     notices.extend(report.counts.left.tally.notices(left.name()));
     notices.extend(report.counts.right.tally.notices(right.name()));
     report.notices.splice(..0, notices);
-    report.columns = roles.layout.columns.clone();
+    report.columns = join_columns.layout.columns.clone();
     Ok(report)
 }

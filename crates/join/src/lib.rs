@@ -26,7 +26,7 @@ pub use findings::Findings;
 pub use job::{join, join_on};
 pub use midnights::Midnights;
 pub use options::{Input, JoinOptions, KeyPair};
-pub use plan::Side;
+pub use plan::{Side, SideColumn};
 pub use report::Report;
 pub use right_rows::{RightPart, RightSchema, RightTimes};
 pub use spread::perform;

@@ -3,7 +3,7 @@
 use thence_error::Message;
 use thence_files::output::Preview;
 
-use crate::{Counts, Side, Strategy};
+use crate::{Counts, SideColumn, Strategy};
 
 #[derive(Debug)]
 pub struct Report {
@@ -14,6 +14,6 @@ pub struct Report {
     /// Bytes that did not fit in memory.
     pub spilled: u64,
     pub preview: Option<Preview>,
-    /// Each column of the joined rows: its side, its index there, and its name.
-    pub columns: Vec<(Side, usize, String)>,
+    /// The columns of the joined rows.
+    pub columns: Vec<SideColumn>,
 }

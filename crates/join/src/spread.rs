@@ -31,7 +31,7 @@ use thence_runtime::{Pool, Progress, SpillBudget, Tasks, Workers, ready, retry, 
 
 use crate::arrays::{ticks, ticks_array};
 use crate::local::{each_match, open_both};
-use crate::plan::{Plan, Roles};
+use crate::plan::{JoinColumns, Plan};
 use crate::{
     Counts, JoinOptions, LeftRows, Matched, Report, RightPart, Sides, Strategy, TickWidth,
 };
@@ -148,7 +148,7 @@ fn write(
                 Matched {
                     part,
                     matched_rows: plan.right.schema.no_matched_rows(),
-                    picks: UInt32Array::new_null(0),
+                    row_indices: UInt32Array::new_null(0),
                 },
             );
         };
@@ -158,8 +158,8 @@ fn write(
             .map(|is_matched| NullBuffer::new(is_matched.as_boolean().values().clone()))
             .filter(|nulls| nulls.null_count() > 0);
         let matched_rows = MatchedRows::new(arrays, part.rows());
-        let picks = UInt32Array::new((0..part.rows() as u32).collect(), match_nulls);
-        plan.left.emit(&encoder, Matched { part, matched_rows, picks })
+        let row_indices = UInt32Array::new((0..part.rows() as u32).collect(), match_nulls);
+        plan.left.emit(&encoder, Matched { part, matched_rows, row_indices })
     };
     progress.start(plan.left.size().rows);
     pool.scope(|workers| {
@@ -227,9 +227,11 @@ impl<'a> Sides<'a> for ShuffledSides<'a> {
 }
 
 /// Returns each left row's right columns, and then a flag for whether it matched.
-fn matched_rows<P>(Matched { matched_rows, picks, .. }: &Matched<P>) -> Result<Vec<ArrayRef>> {
-    let is_matched: ArrayRef = Arc::new(arrow::compute::is_not_null(picks)?);
-    Ok([matched_rows.take(0..matched_rows.arrays().len(), picks)?, vec![is_matched]].concat())
+fn matched_rows<P>(
+    Matched { matched_rows, row_indices, .. }: &Matched<P>,
+) -> Result<Vec<ArrayRef>> {
+    let is_matched: ArrayRef = Arc::new(arrow::compute::is_not_null(row_indices)?);
+    Ok([matched_rows.take(0..matched_rows.arrays().len(), row_indices)?, vec![is_matched]].concat())
 }
 
 fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()> {
@@ -256,7 +258,7 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
         }
         (0, None) if !is_keyed => {
             let partition_rows = |matched: Matched<_>| {
-                partitioner.whole(&matched_rows(&matched)?, matched.picks.len(), Some(0))
+                partitioner.whole(&matched_rows(&matched)?, matched.row_indices.len(), Some(0))
             };
             counts = each_match(
                 plan,
@@ -355,13 +357,13 @@ pub fn perform(task: &Task<'_>) -> Result<()> {
         .iter()
         .zip(&spec.signatures)
         .try_for_each(|(table, theirs)| check_same(table.name(), &table.signature(), theirs))?;
-    let roles = Roles::find(&spec.options, &left, &right)?;
+    let join_columns = JoinColumns::find(&spec.options, &left, &right)?;
     let extent = if spec.is_whole { Extent::Whole } else { Extent::Sample };
     let surveys = [
-        Survey::new(&left, &roles.left_columns(), extent, &task.pool)?,
-        Survey::new(&right, &roles.right_columns(), extent, &task.pool)?,
+        Survey::new(&left, &join_columns.left_columns(), extent, &task.pool)?,
+        Survey::new(&right, &join_columns.right_columns(), extent, &task.pool)?,
     ];
-    let mut plan = Plan::new(&spec.options, &roles, &surveys, extent, spec.width)?;
+    let mut plan = Plan::new(&spec.options, &join_columns, &surveys, extent, spec.width)?;
     let shares: [Option<Share>; 2] =
         [Some(task.share), Some(task.share).filter(|_| task.job_spec.stages.len() > 1)];
     plan.share(shares);

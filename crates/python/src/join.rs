@@ -8,7 +8,7 @@ use thence_error::{Choice, Result};
 use thence_files::input::{ReadOptions, separator};
 use thence_files::output::WriteOptions;
 use thence_files::text::Spelling;
-use thence_join::{Epoch, EpochUnit, Input, JoinOptions, KeyPair, Side};
+use thence_join::{Epoch, EpochUnit, Input, JoinOptions, KeyPair, Side, SideColumn};
 use thence_runtime::quantities::parse_lines;
 
 use crate::arguments::{OutputArguments, ResourceArguments, optional};
@@ -149,8 +149,11 @@ pub fn join(
         let report =
             thence_join::join_on(&options, &context.pool, &context.progress, cluster.as_ref())?;
         notices.extend(report.notices.iter().map(in_python_words));
-        let column =
-            |(side, index, name)| JoinedColumn { is_left: side == Side::Left, index, name };
+        let column = |SideColumn { side, index, name }| JoinedColumn {
+            is_left: side == Side::Left,
+            index,
+            name,
+        };
         Ok(JoinResult {
             rows: collector.take(),
             notices,

@@ -17,7 +17,7 @@ use crate::node::{Batches, Operator};
 /// How much of the right side a join has read by the time that it matches a left row.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Coverage {
-    /// In a batch query it depends on the strategy, so [`Watch`] decides when to check.
+    /// In a batch query it depends on the strategy, so [`AsOfWatch`] decides when to check.
     Batch,
     /// A stream is joined to a static table.
     Whole,
@@ -64,7 +64,7 @@ impl MidnightCheck {
 pub type KnownTimeScan = Box<dyn Fn(&Timing, &Midnights, &Arc<Pool>) -> Result<()> + Send + Sync>;
 
 /// The operator above the as-of join of a batch query, which acts on the join's [findings](thence_join::Findings).
-pub struct Watch {
+pub struct AsOfWatch {
     times: Times,
     /// Set if an index lets the join read only some of its right rows.
     skipped: Option<KnownTimeScan>,
@@ -72,7 +72,7 @@ pub struct Watch {
     needs_all_rows: AtomicBool,
 }
 
-impl Watch {
+impl AsOfWatch {
     pub fn above(join: Node, times: Times, skipped: Option<KnownTimeScan>) -> Node {
         let outputs = join.outputs.clone();
         let size = join.size;
@@ -92,7 +92,7 @@ impl Watch {
     }
 }
 
-impl Operator for Watch {
+impl Operator for AsOfWatch {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let findings = &self.times.findings;
         if let Some(scan_known_times) = &self.skipped
@@ -101,7 +101,7 @@ impl Operator for Watch {
             scan_known_times(
                 &self.times.plan(thence_join::TickWidth::Wide)?.timing,
                 &findings.midnights,
-                &cx.job.pool,
+                &cx.query.pool,
             )?;
             if findings.midnights.is_ambiguous() {
                 return Err(self.times.midnight_check.refusal());

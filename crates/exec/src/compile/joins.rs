@@ -13,14 +13,14 @@ use thence_plan::logical::KeyPair;
 
 use super::{Compiler, texts, unsupported, watch_known};
 use crate::Node;
-use crate::asof::{AsOf, Coverage, KnownTimeScan, MidnightCheck, Times, Watch};
+use crate::asof::{AsOf, AsOfWatch, Coverage, KnownTimeScan, MidnightCheck, Times};
 use crate::join::{Join, Versions};
 use crate::keys::KeyColumns;
 use crate::node::Output;
 use crate::table::Narrowing;
 
 /// A join's inputs, with columns added for it.
-struct Prepared {
+struct JoinInputs {
     inputs: Vec<Node>,
     widths: [usize; 2],
     keys: [KeyColumns; 2],
@@ -28,7 +28,7 @@ struct Prepared {
     others: [Vec<usize>; 2],
 }
 
-impl Prepared {
+impl JoinInputs {
     /// Returns the output columns of both sides. One that is not `wanted` has the null type.
     fn outputs(&self, wanted: &[bool]) -> Vec<Output> {
         let outputs =
@@ -50,10 +50,10 @@ impl Compiler<'_> {
         plans: [&LogicalPlan; 2],
         keys: &[KeyPair],
         others: [Vec<&Expr>; 2],
-    ) -> Result<Prepared> {
+    ) -> Result<JoinInputs> {
         let exprs = logical::key_exprs(plans, keys)?;
         let widths = plans.map(|plan| plan.schema().fields().len());
-        let mut prepared = Prepared {
+        let mut prepared = JoinInputs {
             inputs: Vec::new(),
             widths,
             keys: Default::default(),
@@ -90,8 +90,8 @@ impl Compiler<'_> {
             right: right.clone(),
             nulls_match,
         };
-        let (mut keys, mut condition): (Vec<_>, _) =
-            (join.on.iter().map(pair).collect(), join.filter.clone());
+        let mut keys: Vec<_> = join.on.iter().map(pair).collect();
+        let mut condition = join.filter.clone();
         let is_null_aware = join.null_aware && keys.len() == 1 && condition.is_none();
         if join.null_aware && !is_null_aware {
             // A correlated NOT IN. Its own comparison comes first, and rules a row out unless it is
@@ -125,7 +125,7 @@ impl Compiler<'_> {
         let mut outputs = prepared.outputs(&wanted);
         outputs.extend(is_marked.then(|| Output::new(&DataType::Boolean)));
         wanted.resize(both.fields().len(), false);
-        let Prepared { inputs, widths, keys, .. } = prepared;
+        let JoinInputs { inputs, widths, keys, .. } = prepared;
         Ok(Node::new(
             label,
             Join {
@@ -151,7 +151,7 @@ impl Compiler<'_> {
         ];
         let prepared = self.prepare([&join.inputs[0], &join.inputs[1]], &join.keys, others)?;
         let mut outputs = prepared.outputs(&wanted);
-        let Prepared { inputs, widths, keys, others: [left, mut right] } = prepared;
+        let JoinInputs { inputs, widths, keys, others: [left, mut right] } = prepared;
         let deletions = right.split_off(1 + join.events.len());
         let typed =
             |side: usize, column: usize| (column, inputs[side].outputs[column].data_type.clone());
@@ -188,7 +188,7 @@ impl Compiler<'_> {
             }
             let is_narrowed = node.operator::<Narrowing>().is_some();
             let skipped = is_narrowed.then(|| known_time_scan(join));
-            Watch::above(node, watched, skipped)
+            AsOfWatch::above(node, watched, skipped)
         };
         let label = std::fmt::from_fn(|f| join.fmt_for_explain(f)).to_string();
 

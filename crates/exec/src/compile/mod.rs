@@ -33,11 +33,11 @@ use crate::node::Output;
 use crate::positional::Positional;
 use crate::recursion::{LastRound, Recursion};
 use crate::rows::{Filter, Limit, Project, Union};
-use crate::scan::{Count, Literal, Scan};
+use crate::scan::{Count, LiteralRows, Scan};
 use crate::sort::Sort;
 use crate::table::TableReader;
 use crate::unnest::Unnest;
-use crate::watermark::Shown;
+use crate::watermark::WatermarkColumn;
 use crate::{Batch, Node, Runner, table};
 
 pub use self::subqueries::{column, first_column, scalar, watch_known};
@@ -135,7 +135,8 @@ impl<'e> Compiler<'e> {
             if !watermarked.shows {
                 return self.node(&watermarked.input, demand);
             }
-            let operator = Shown { column: watermarked.column()?, pace: watermarked.pace };
+            let operator =
+                WatermarkColumn { column: watermarked.column()?, pace: watermarked.pace };
             return Ok(Node::new(
                 format!("Watermark on {}", watermarked.time),
                 operator,
@@ -213,7 +214,7 @@ impl<'e> Compiler<'e> {
                     format!("Sort: {}", sort.expr.iter().map(spell).collect::<Vec<_>>().join(", "));
                 let outputs = input.moved();
                 Project::pick(
-                    Node::new(label, Sort { keys, most: demand.rows }, vec![input], outputs),
+                    Node::new(label, Sort { keys, max_rows: demand.rows }, vec![input], outputs),
                     (0..demand.columns.len()).collect(),
                 )
             }
@@ -321,8 +322,13 @@ impl<'e> Compiler<'e> {
             record(outputs.iter().enumerate().map(column).collect::<Result<_>>()?, rows.len())?;
         let size =
             Size { rows: rows.len() as u64, bytes: thence_runtime::batch_bytes(&batch) as u64 };
-        Ok(Node::new(format!("Values: {} row(s)", rows.len()), Literal(batch), Vec::new(), outputs)
-            .sized(Some(size)))
+        Ok(Node::new(
+            format!("Values: {} row(s)", rows.len()),
+            LiteralRows(batch),
+            Vec::new(),
+            outputs,
+        )
+        .sized(Some(size)))
     }
 
     /// Runs each subquery in `expr` that DataFusion has not turned into a join, and replaces it

@@ -15,7 +15,9 @@ use thence_plan::snapshot::Snapshot;
 
 use super::Compiler;
 use crate::keys::KeyColumns;
-use crate::table::{Held, Narrowing, Summary, TableReader, TableScan, Total, bare, column};
+use crate::table::{
+    HeldRows, Narrowing, SearchColumns, Summary, TableReader, TableScan, Total, bare, column,
+};
 use crate::{Expression, Node};
 
 /// A left side that is costly to read twice is previewed only if its leaf has at most this many
@@ -58,7 +60,7 @@ fn reading_in(node: &Node) -> Option<Arc<TableReader>> {
 }
 
 /// Returns the index of `item` in `list`, appending it if it is absent.
-fn place_of<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+fn index_or_push<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
     list.iter().position(|existing| *existing == item).unwrap_or_else(|| {
         list.push(item);
         list.len() - 1
@@ -115,10 +117,10 @@ impl Compiler<'_> {
             };
             let counts_rows = fold == Fold::Count
                 && argument.as_literal().is_some_and(|literal| !literal.is_null());
-            let argument = (!counts_rows).then(|| place_of(&mut arguments, argument.clone()));
-            let value = place_of(&mut measures, (fold, argument));
+            let argument = (!counts_rows).then(|| index_or_push(&mut arguments, argument.clone()));
+            let value = index_or_push(&mut measures, (fold, argument));
             let count = matches!(fold, Fold::Sum | Fold::FloatSum)
-                .then(|| place_of(&mut measures, (Fold::Count, argument)));
+                .then(|| index_or_push(&mut measures, (Fold::Count, argument)));
             totals.push(Total {
                 value,
                 count,
@@ -191,10 +193,14 @@ impl Compiler<'_> {
                 .and_then(|column: &Column| schema.maybe_index_of_column(column))
                 .filter(|&index| Cells::takes(schema.field(index).data_type()))
         };
-        let times = plain(&exprs[0]).map(|known| (at, known, plain(&exprs[1]).unwrap_or(known)));
+        let times = plain(&exprs[0]).map(|known| SearchColumns {
+            at,
+            known,
+            rank: plain(&exprs[1]).unwrap_or(known),
+        });
         let falls_back =
             plan.condition.is_some() || plan.deletions.is_some() || plain(&exprs[1]).is_none();
-        let held = Held::default();
+        let held = HeldRows::default();
         let left = join.inputs.remove(0);
         let size = left.size;
         let outputs = left.moved();

@@ -23,7 +23,7 @@ use thence_runtime::{Buckets, batch_of, ready, then};
 
 use self::table::{INDEX_BYTES, JoinTable, weight};
 use crate::batch::{Column, record};
-use crate::context::{ScanContext, too_large};
+use crate::context::{BatchSize, ScanContext, too_large};
 use crate::expression::Expression;
 use crate::keys::KeyColumns;
 use crate::node::{Batches, Operator, flatten};
@@ -68,12 +68,15 @@ pub(super) struct Facts {
 /// A batch of output, with each row's left row and right row.
 type Joined<'a> = (Batch<'a>, Vec<u32>, UInt32Array);
 
-/// An empty batch of a node's columns, followed by row numbers if `is_numbered`.
-fn nothing(node: &Node, is_numbered: bool) -> Result<RecordBatch> {
-    record(
-        node.types().chain(is_numbered.then_some(&DataType::UInt64)).map(new_empty_array).collect(),
-        0,
-    )
+/// Whether a table has the last of the right rows that a left batch will meet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum RightRows {
+    Last,
+    MoreFollow,
+}
+
+fn empty_batch<'t>(types: impl Iterator<Item = &'t DataType>) -> Result<RecordBatch> {
+    record(types.map(new_empty_array).collect(), 0)
 }
 
 impl Join {
@@ -93,26 +96,26 @@ impl Join {
         &self,
         mut rights: Vec<RecordBatch>,
         node: &Node,
-        job: &QueryContext,
+        query: &QueryContext,
     ) -> Result<(JoinTable, Facts)> {
         let facts = Facts::default();
         if rights.is_empty() {
-            rights.push(nothing(&node.inputs[1], false)?);
+            rights.push(empty_batch(node.inputs[1].types())?);
         }
         rights.iter().try_for_each(|right| self.learn(&facts, &right.clone().into()))?;
-        Ok((JoinTable::new(self, rights, job)?, facts))
+        Ok((JoinTable::new(self, rights, query)?, facts))
     }
 
     pub(super) fn load(
         &self,
         rights: Vec<RecordBatch>,
         node: &Node,
-        job: &QueryContext,
+        query: &QueryContext,
     ) -> Result<()> {
-        if rights.iter().map(weight).sum::<usize>() > job.share.memory {
+        if rights.iter().map(weight).sum::<usize>() > query.share.memory {
             return Err(too_large("the static side of a stream's join", "filter it first"));
         }
-        _ = self.loaded.set(self.table(rights, node, job)?);
+        _ = self.loaded.set(self.table(rights, node, query)?);
         Ok(())
     }
 
@@ -126,14 +129,15 @@ impl Join {
         right: Option<RecordBatch>,
         left: Batch<'a>,
         node: &Node,
-        job: &QueryContext,
+        query: &QueryContext,
     ) -> Result<Batch<'a>> {
-        self.once(&self.table(right.into_iter().collect(), node, job)?, left)
+        let (table, facts) = self.table(right.into_iter().collect(), node, query)?;
+        self.once(&table, &facts, left)
     }
 
-    fn once<'a>(&self, (table, facts): &(JoinTable, Facts), left: Batch<'a>) -> Result<Batch<'a>> {
+    fn once<'a>(&self, table: &JoinTable, facts: &Facts, left: Batch<'a>) -> Result<Batch<'a>> {
         let matched = &mut vec![false; left.rows];
-        Ok(self.probe(table, left, matched, true, facts)?.0)
+        Ok(self.probe(table, left, matched, RightRows::Last, facts)?.0)
     }
 
     /// Records in `facts` what `NOT IN` needs to know of a right batch.
@@ -149,16 +153,17 @@ impl Join {
     }
 
     /// Joins a left batch with `table`. `matched` says which left rows have matched in this table
-    /// or an earlier one. Rows that depend on it are emitted only if this table `is_last`.
+    /// or an earlier one. Rows that depend on it are emitted only for the last table.
     fn probe<'a>(
         &self,
         table: &JoinTable,
         left: Batch<'a>,
         matched: &mut [bool],
-        is_last: bool,
+        right_rows: RightRows,
         facts: &Facts,
     ) -> Result<Joined<'a>> {
         let keys = self.keys[0].read(&left)?;
+        let is_last = right_rows == RightRows::Last;
         let (mut lefts, rights) = table.pairs(self, &left, &keys)?;
         lefts.iter().for_each(|&row| matched[row as usize] = true);
         if self.is_null_aware && facts.has_rows.load(Ordering::Relaxed) {
@@ -196,7 +201,8 @@ impl Join {
             self,
             left,
             &|column| self.wanted[column],
-            (lefts.clone(), rights.clone()),
+            lefts.clone(),
+            rights.clone(),
         )?;
         if !self.gives_right() {
             both.columns.truncate(self.widths[0]);
@@ -219,7 +225,8 @@ impl Join {
             self,
             Batch::new(nulls.collect(), rows.len()),
             &|column| self.wanted[column],
-            (all, rows.to_vec().into()),
+            all,
+            rows.to_vec().into(),
         )
     }
 
@@ -234,7 +241,7 @@ impl Join {
         let mut lefts = node.inputs[0].scan(cx)?;
         if table.fan_out > 2 {
             let table = table.clone();
-            let max_pairs = max_pairs(node, cx.job);
+            let max_pairs = max_pairs(node, cx.query);
             let cut = move |left: Batch<'a>| {
                 table
                     .cuts(self, &left, max_pairs)?
@@ -247,7 +254,7 @@ impl Join {
         let shared = table.clone();
         let joined = then(lefts, move |left: Batch<'a>| {
             let matched = &mut vec![false; left.rows];
-            Ok(self.probe(&shared, left, matched, true, &facts)?.0)
+            Ok(self.probe(&shared, left, matched, RightRows::Last, &facts)?.0)
         });
         if !self.keeps_right() {
             return Ok(joined);
@@ -269,7 +276,7 @@ impl Join {
         node: &'a Node,
         cx: ScanContext<'s, 'a>,
     ) -> Result<Batches<'s, 'a>> {
-        let job = cx.job;
+        let query = cx.query;
         let facts = Facts::default();
         let width = node.outputs.len();
         let weighed = node.inputs[1].size.map(|mut size| {
@@ -279,19 +286,19 @@ impl Join {
         let count = if self.keys[0].columns.is_empty() {
             1
         } else {
-            spool::bucket_count(weighed, job.piece_bytes())
+            spool::bucket_count(weighed, query.piece_bytes())
         };
         let right_keys =
             |right: &Batch<'a>| self.learn(&facts, right).and_then(|()| self.keys[1].read(right));
-        let rights = spool::partition_rows(spool::numbered(rights), right_keys, (count, 0), job)?;
-        let lefts = spool::numbered(node.inputs[0].scan(cx.coarse(true))?);
-        let lefts = spool::partition_rows(lefts, |left| self.keys[0].read(left), (count, 0), job)?;
+        let rights = spool::partition_rows(spool::numbered(rights), right_keys, count, 0, query)?;
+        let lefts = spool::numbered(node.inputs[0].scan(cx.with_batches(BatchSize::Large))?);
+        let lefts = spool::partition_rows(lefts, |left| self.keys[0].read(left), count, 0, query)?;
 
         let nulls_last = SortOptions::default().nulls_last();
-        let sorter = Sorter::new(job, vec![(width, nulls_last), (width + 1, nulls_last)]);
+        let sorter = Sorter::new(query, vec![(width, nulls_last), (width + 1, nulls_last)]);
         let join =
-            |bucket| self.join_bucket([&lefts, &rights], bucket, &sorter, (node, &facts, job));
-        job.pool.for_each((0..count).map(Ok), join, Ok)?;
+            |bucket| self.join_bucket([&lefts, &rights], bucket, &sorter, node, &facts, query);
+        query.pool.for_each((0..count).map(Ok), join, Ok)?;
         drop((lefts, rights));
         Ok(then(sorter.finish()?, move |sorted| {
             Ok(Batch::new(sorted.columns()[..width].to_vec(), sorted.num_rows()))
@@ -303,15 +310,17 @@ impl Join {
         [lefts, rights]: [&Buckets<'_>; 2],
         bucket: usize,
         sorter: &Sorter<'_>,
-        (node, facts, job): (&Node, &Facts, &QueryContext),
+        node: &Node,
+        facts: &Facts,
+        query: &QueryContext,
     ) -> Result<()> {
         let (rows, bytes) = rights.size(bucket);
-        let mut limit = job.piece_bytes() / (1 + rows * INDEX_BYTES / bytes.max(1));
+        let mut limit = query.piece_bytes() / (1 + rows * INDEX_BYTES / bytes.max(1));
         let mut _alone = None;
         if self.versions.is_some() {
             // All of a key's versions must be at hand, so large buckets take turns with the memory.
             let work = 2 * (bytes + rows * INDEX_BYTES);
-            if work > job.share.memory {
+            if work > query.share.memory {
                 let what =
                     "one key of an as-of join with several events or a condition on both sides";
                 return Err(too_large(what, "add a key"));
@@ -325,23 +334,29 @@ impl Join {
             sorter.push(batch_of([batch.record()?.columns(), &numbers].concat())?)
         };
         for index in 0..pieces.len().max(1) {
-            let right = pieces
-                .get(index)
-                .map_or_else(|| nothing(&node.inputs[1], true), |piece| rights.load(piece))?;
+            let right = pieces.get(index).map_or_else(
+                || empty_batch(node.inputs[1].types().chain([&DataType::UInt64])),
+                |piece| rights.load(piece),
+            )?;
             let last = right.num_columns() - 1;
-            let table = JoinTable::new(self, vec![right], job)?;
+            let table = JoinTable::new(self, vec![right], query)?;
             let right_numbers = |rows: &UInt32Array| {
                 table.matched_rows.take(last..last + 1, rows).map(|mut one| one.remove(0))
             };
             let mut rest = &mut matched[..];
-            for left in lefts.read(bucket, job.piece_bytes() / 4) {
+            for left in lefts.read(bucket, query.piece_bytes() / 4) {
                 let left = Batch::from(left?);
-                for rows in table.cuts(self, &left, max_pairs(node, job))? {
+                for rows in table.cuts(self, &left, max_pairs(node, query))? {
                     let left = left.slice(rows.clone())?;
                     let matched_slice = rest.split_off_mut(..rows.len()).expect("one for each row");
                     let numbers = left.array(left.columns.len() - 1)?;
+                    let right_rows = if index + 1 >= pieces.len() {
+                        RightRows::Last
+                    } else {
+                        RightRows::MoreFollow
+                    };
                     let (batch, lefts, rights) =
-                        self.probe(&table, left, matched_slice, index + 1 >= pieces.len(), facts)?;
+                        self.probe(&table, left, matched_slice, right_rows, facts)?;
                     push(
                         batch,
                         [take(&numbers, &UInt32Array::from(lefts), None)?, right_numbers(&rights)?],
@@ -361,29 +376,32 @@ impl Join {
     }
 }
 
-fn max_pairs(node: &Node, job: &QueryContext) -> usize {
-    (job.piece_bytes() / (32 * (node.outputs.len() + 2))).clamp(1, 2 * BATCH_ROWS)
+fn max_pairs(node: &Node, query: &QueryContext) -> usize {
+    (query.piece_bytes() / (32 * (node.outputs.len() + 2))).clamp(1, 2 * BATCH_ROWS)
 }
 
 impl Operator for Join {
     fn step<'a>(&self, _: &Node, left: Batch<'a>, _: &QueryContext) -> Result<Batch<'a>> {
-        self.once(self.loaded.get().expect("its right side has been loaded"), left)
+        let (table, facts) = self.loaded.get().expect("its right side has been loaded");
+        self.once(table, facts, left)
     }
 
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let mut rights = cx
             .workers
-            .run(then(node.inputs[1].scan(cx.coarse(true))?, |batch: Batch| batch.record()));
-        let mut held = vec![nothing(&node.inputs[1], false)?];
+            .run(then(node.inputs[1].scan(cx.with_batches(BatchSize::Large))?, |batch: Batch| {
+                batch.record()
+            }));
+        let mut held = vec![empty_batch(node.inputs[1].types())?];
         let mut bytes = 0;
-        let mut memory = cx.job.pool.resources.reservation();
+        let mut memory = cx.query.pool.resources.reservation();
         let facts = Facts::default();
         while let Some(batch) = rights.next().transpose()? {
             self.learn(&facts, &batch.clone().into())?;
             bytes += weight(&batch);
             held.push(batch);
-            if bytes > cx.job.table_bytes() || !memory.try_resize(bytes) {
-                node.say("partitioned");
+            if bytes > cx.query.table_bytes() || !memory.try_resize(bytes) {
+                node.set_note("partitioned");
                 return self.spill(
                     ready(
                         held.into_iter().map(Ok).chain(rights).map(|batch| batch.map(Batch::from)),
@@ -395,7 +413,7 @@ impl Operator for Join {
         }
         // The table has a reservation of its own.
         drop(memory);
-        self.stream(JoinTable::new(self, held, cx.job)?, facts, node, cx)
+        self.stream(JoinTable::new(self, held, cx.query)?, facts, node, cx)
     }
 
     fn holds_table(&self) -> bool {

@@ -41,7 +41,7 @@ pub struct JoinTable {
 
 impl JoinTable {
     /// Indexes the right rows. `batches` has at least one batch, which may be empty.
-    pub fn new(join: &Join, batches: Vec<RecordBatch>, job: &QueryContext) -> Result<Self> {
+    pub fn new(join: &Join, batches: Vec<RecordBatch>, query: &QueryContext) -> Result<Self> {
         let right_rows = concat_batches(batches[0].schema_ref(), &batches)?;
         drop(batches);
         let mut keys = KeyTable::default();
@@ -50,7 +50,7 @@ impl JoinTable {
         let ranked = join
             .versions
             .as_ref()
-            .map(|versions| versions.rank(&right, ids.clone(), keys.count(), job))
+            .map(|versions| versions.rank(&right, ids.clone(), keys.count(), query))
             .transpose()?;
 
         let mut starts = vec![0u32; keys.count() + 2];
@@ -75,7 +75,7 @@ impl JoinTable {
             fan_out,
             ranked,
             matched,
-            _memory: job.pool.resources.reservation().with_size(weight(&right_rows)),
+            _memory: query.pool.resources.reservation().with_size(weight(&right_rows)),
         })
     }
 
@@ -156,7 +156,8 @@ impl JoinTable {
             join,
             left.clone(),
             &|column| condition.inputs.contains(&column),
-            (lefts.clone(), rights.clone().into()),
+            lefts.clone(),
+            rights.clone().into(),
         )?;
         let passes = both.attempt(
             None,
@@ -173,7 +174,8 @@ impl JoinTable {
         join: &Join,
         mut left: Batch<'a>,
         wanted: &dyn Fn(usize) -> bool,
-        (lefts, rights): (Vec<u32>, UInt32Array),
+        lefts: Vec<u32>,
+        rights: UInt32Array,
     ) -> Result<Batch<'a>> {
         let [width, right_width] = join.widths;
         left.columns.truncate(width);

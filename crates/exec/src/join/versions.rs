@@ -53,9 +53,9 @@ impl Versions {
         right: &Batch<'_>,
         mut ids: Vec<u32>,
         keys: usize,
-        job: &QueryContext,
+        query: &QueryContext,
     ) -> Result<Ranked> {
-        let plan = self.times.plan(job.tick_width)?;
+        let plan = self.times.plan(query.tick_width)?;
         let TimedRows { times, has_known, has_times } =
             self.times.of_right::<i128>(&plan, right)?;
         forget(&mut ids, has_known);

@@ -33,7 +33,7 @@ use self::probe::Probed;
 use crate::{Batch, Column, Expression, QueryContext};
 
 pub use self::condition::{bare, column};
-pub use self::narrowing::{Held, Narrowing};
+pub use self::narrowing::{HeldRows, Narrowing, SearchColumns};
 pub use self::order::TableScan;
 pub use self::summary::{Summary, Total};
 
@@ -57,8 +57,24 @@ pub struct TableReader {
     damaged: Mutex<BTreeSet<String>>,
 }
 
+/// What becomes of the rows that fail a table's last filter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Filtering {
+    Remove,
+    /// If many rows pass, the others stay in the batch too.
+    MayMark,
+}
+
+/// What a reader wants of the rows that pass its filters.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Goal {
+    Rows,
+    /// Only their count, so it pays to try harder to leave no filter open.
+    Count,
+}
+
 /// Some rows of one segment, which one worker reads.
-struct Unit {
+struct ScanUnit {
     segment: Arc<Segment>,
     picks: Picks,
     /// The filters that have yet to be computed.
@@ -88,18 +104,17 @@ impl TableReader {
         let filters = filters.iter().map(filter).collect::<Result<_>>()?;
         let segments = snapshot.segments();
         let derived = snapshot.shape.derived.iter().map(|_| OnceLock::new()).collect();
-        let (narrowed, rows_read, segments_read, used, damaged) = Default::default();
         Ok(Self {
             snapshot,
             schema,
             segments,
             filters,
             derived,
-            narrowed,
-            rows_read,
-            segments_read,
-            used,
-            damaged,
+            narrowed: Default::default(),
+            rows_read: Default::default(),
+            segments_read: Default::default(),
+            used: Default::default(),
+            damaged: Default::default(),
         })
     }
 
@@ -165,14 +180,19 @@ impl TableReader {
     }
 
     /// The most rows in a unit of this many columns.
-    fn unit_rows(&self, job: &QueryContext, columns: usize) -> usize {
-        let rows = (job.share.part_bytes / (16 * (columns + self.filters.len() + 1))).max(64);
+    fn unit_rows(&self, query: &QueryContext, columns: usize) -> usize {
+        let rows = (query.share.part_bytes / (16 * (columns + self.filters.len() + 1))).max(64);
         if rows < PAGE_ROWS { rows } else { MAX_UNIT_ROWS.min(1 << rows.ilog2()) }
     }
 
     /// Cuts a segment into units, leaving out those that its row groups' bounds or its indexes rule
     /// out.
-    fn units(&self, segment: &Arc<Segment>, probed: Probed, max_rows: usize) -> Result<Vec<Unit>> {
+    fn units(
+        &self,
+        segment: &Arc<Segment>,
+        probed: Probed,
+        max_rows: usize,
+    ) -> Result<Vec<ScanUnit>> {
         let table = &self.snapshot.table;
         let layout = self.snapshot.layout();
         let narrowed = lock(&self.narrowed).clone();
@@ -206,7 +226,7 @@ impl TableReader {
                 .collect();
             // Whole pages are quicker to read with no mask.
             let apart = if count >= runs.len() * PAGE_ROWS / 2 { 1 } else { runs.len() };
-            units.extend(runs.chunks(apart).map(|unit_runs| Unit {
+            units.extend(runs.chunks(apart).map(|unit_runs| ScanUnit {
                 segment: segment.clone(),
                 picks: Picks::of(unit_runs),
                 open: open.clone(),
@@ -229,7 +249,7 @@ impl TableReader {
     fn fill(
         &self,
         batch: &mut Batch<'static>,
-        unit @ Unit { segment, picks, .. }: &Unit,
+        unit @ ScanUnit { segment, picks, .. }: &ScanUnit,
         column: usize,
     ) -> Result<()> {
         let Snapshot { table, shape, .. } = &self.snapshot;
@@ -272,22 +292,27 @@ impl TableReader {
 
     /// Reads a unit's rows that pass the filters, with these columns and perhaps others. A filter's
     /// columns are decoded first, and the rest only for the rows that are left.
-    fn read(&self, unit: Unit, columns: &[usize], job: &QueryContext) -> Result<Batch<'static>> {
-        self.read_some(unit, columns, false, job).map(|result| result.0)
+    fn read(
+        &self,
+        unit: ScanUnit,
+        columns: &[usize],
+        query: &QueryContext,
+    ) -> Result<Batch<'static>> {
+        self.read_some(unit, columns, Filtering::Remove, query).map(|result| result.0)
     }
 
-    /// Reads a unit as [`Self::read`] does. But with `may_mark`, if the last filter passes many
-    /// rows, the others stay in the batch too, and the returned mask says which passed.
+    /// Reads a unit as [`Self::read`] does. If rows that fail a filter stay in the batch, the
+    /// returned mask says which passed.
     fn read_some(
         &self,
-        mut unit: Unit,
+        mut unit: ScanUnit,
         columns: &[usize],
-        may_mark: bool,
-        job: &QueryContext,
+        filtering: Filtering,
+        query: &QueryContext,
     ) -> Result<(Batch<'static>, Option<BooleanBuffer>)> {
         let mut batch = self.blank(unit.picks.count());
         self.count_read(&unit.segment, batch.rows);
-        job.progress.advance(unit.picks.range.len());
+        query.progress.advance(unit.picks.range.len());
         let open = unit.open.clone();
         let mut marks = None;
         for (position, (filter, _)) in
@@ -309,7 +334,7 @@ impl TableReader {
                 unit.picks = Picks { range: 0..0, mask: None };
                 batch = self.blank(0);
             } else if count < batch.rows
-                && may_mark
+                && filtering == Filtering::MayMark
                 && position + 1 == open.len()
                 && 4 * count > batch.rows
             {

@@ -22,8 +22,8 @@ use thence_kernels::{Direction, KeyTable, NO_KEY, Span, Unit as Tick};
 use thence_runtime::{ready, then};
 use thence_store::Segment;
 
-use super::{TableReader, Unit};
-use crate::context::ScanContext;
+use super::{Goal, ScanUnit, TableReader};
+use crate::context::{BatchSize, ScanContext};
 use crate::keys::KeyColumns;
 use crate::node::{Batches, Operator};
 use crate::{Batch, Column, Node, QueryContext};
@@ -34,9 +34,9 @@ const FEW_ROWS: usize = 1_024;
 /// The operator above the join's left input. It replays the previewed rows if they were the whole
 /// input, and otherwise scans the input.
 #[derive(Clone, Default)]
-pub struct Held(Arc<Mutex<Option<Vec<RecordBatch>>>>);
+pub struct HeldRows(Arc<Mutex<Option<Vec<RecordBatch>>>>);
 
-impl Operator for Held {
+impl Operator for HeldRows {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         lock(&self.0).clone().map_or_else(
             || node.inputs[0].scan(cx),
@@ -67,17 +67,26 @@ impl Narrowed {
 
 /// The operator above an as-of join, which previews the left rows and narrows the table's scan.
 pub struct Narrowing {
-    pub held: Held,
+    pub held: HeldRows,
     pub reading: Arc<TableReader>,
     pub keys: KeyColumns,
     /// The table's column for each key, if the key is a plain column.
     pub columns: Vec<Option<usize>>,
-    /// The left time's column, then the table's columns for the known time and for what ranks
-    /// first.
-    pub times: Option<(usize, usize, usize)>,
+    pub times: Option<SearchColumns>,
     pub terms: Terms,
     /// Whether the best row may be turned down or withdrawn.
     pub falls_back: bool,
+}
+
+/// The time columns by which a table is searched.
+#[derive(Clone, Copy)]
+pub struct SearchColumns {
+    /// The left time's column.
+    pub at: usize,
+    /// The table's column for the known time.
+    pub known: usize,
+    /// The table's column for what ranks first.
+    pub rank: usize,
 }
 
 /// A left row. Times are nanoseconds, or plain numbers.
@@ -89,7 +98,7 @@ struct Probe {
 }
 
 /// The search for the stretches of a table that the left rows may match.
-struct Search<'n> {
+struct StretchSearch<'n> {
     narrowing: &'n Narrowing,
     /// By key, and then by time.
     probes: Vec<Probe>,
@@ -115,7 +124,7 @@ fn longest(span: Span) -> i128 {
     }
 }
 
-impl Search<'_> {
+impl StretchSearch<'_> {
     /// The least and the greatest that a column can have in some rows.
     fn edges(
         &self,
@@ -157,12 +166,12 @@ impl Search<'_> {
 
     /// Reads a unit, and raises each left row's `best` to the best rank there that it can surely
     /// use.
-    fn learn(&mut self, unit: Unit, job: &QueryContext) -> Result<()> {
+    fn learn(&mut self, unit: ScanUnit, query: &QueryContext) -> Result<()> {
         let Narrowing { reading, keys, columns, .. } = self.narrowing;
         let width = self.types.len();
         let columns: Vec<usize> =
             columns.iter().flatten().copied().chain([self.known, self.rank]).collect();
-        let mut batch = reading.read(unit, &columns, job)?;
+        let mut batch = reading.read(unit, &columns, query)?;
         batch.columns = columns.iter().map(|&column| batch.columns[column].clone()).collect();
         for (column, to) in batch.columns.iter_mut().zip(&self.types).filter(|(column, to)| {
             !matches!(column, Column::Picked(..)) || !to.is_string() || width > 1
@@ -199,7 +208,7 @@ impl Search<'_> {
         Ok(())
     }
 
-    fn stretches(&mut self, job: &QueryContext) -> Result<BTreeMap<u64, Vec<Range<usize>>>> {
+    fn stretches(&mut self, query: &QueryContext) -> Result<BTreeMap<u64, Vec<Range<usize>>>> {
         let Narrowing { reading, columns, falls_back, .. } = self.narrowing;
         let can_learn = !falls_back
             && columns.iter().all(Option::is_some)
@@ -220,8 +229,8 @@ impl Search<'_> {
             };
             let mut units = reading.units(
                 segment,
-                reading.indexed(segment, probed, false),
-                reading.unit_rows(job, columns.len() + 2),
+                reading.indexed(segment, probed, Goal::Rows),
+                reading.unit_rows(query, columns.len() + 2),
             )?;
             units.sort_by_cached_key(|unit| {
                 std::cmp::Reverse(self.edges(segment, Some(&unit.picks.range), self.rank).1)
@@ -235,7 +244,7 @@ impl Search<'_> {
                     if looks > 0 && rows > 0 {
                         looks -= 1;
                         rows = rows.saturating_sub(unit.picks.count());
-                        self.learn(unit, job)?;
+                        self.learn(unit, query)?;
                     }
                 }
             }
@@ -250,7 +259,7 @@ impl Narrowing {
         let mut batches = Vec::new();
         let mut rows = 0;
         let small = |batch: Batch<'a>| (batch.rows <= FEW_ROWS).then(|| batch.record()).transpose();
-        for batch in cx.workers.run(then(left.scan(cx.coarse(false))?, small)) {
+        for batch in cx.workers.run(then(left.scan(cx.with_batches(BatchSize::Small))?, small)) {
             let Some(batch) = batch?.filter(|batch| rows + batch.num_rows() <= FEW_ROWS) else {
                 return Ok(None);
             };
@@ -260,7 +269,7 @@ impl Narrowing {
         Ok(Some(batches))
     }
 
-    fn narrow(&self, left: &RecordBatch, job: &QueryContext) -> Result<()> {
+    fn narrow(&self, left: &RecordBatch, query: &QueryContext) -> Result<()> {
         let reading = &self.reading;
         let rows = 0..left.num_rows();
         let values = |(&left_column, column): (&usize, &Option<usize>)| match column {
@@ -281,7 +290,7 @@ impl Narrowing {
         let test = Test::combine(true, sets);
         *lock(&reading.narrowed) = Some(Arc::new(Narrowed { test: test.clone(), stretches: None }));
 
-        let Some((at, known, rank)) =
+        let Some(SearchColumns { at, known, rank }) =
             self.times.filter(|_| self.terms.direction == Direction::Backward)
         else {
             return Ok(());
@@ -310,7 +319,7 @@ impl Narrowing {
         let mut probes: Vec<Probe> =
             rows.filter(|&row| keys[row] != NO_KEY && times.is_valid(row)).map(probe).collect();
         probes.sort_by_key(|probe| (probe.key, probe.at));
-        let mut search = Search {
+        let mut search = StretchSearch {
             narrowing: self,
             probes,
             ids,
@@ -331,20 +340,22 @@ impl Narrowing {
                 .filter(|_| rank == known && !self.falls_back)
                 .map(|within| longest(within) + days(is_calendar(types[1]))),
         };
-        let stretches = Some(search.stretches(job)?);
+        let stretches = Some(search.stretches(query)?);
         *lock(&reading.narrowed) = Some(Arc::new(Narrowed { test, stretches }));
         Ok(())
     }
 }
 
-/// The node's input is the join, whose left input is [`Held`].
+/// The node's input is the join, whose left input is [`HeldRows`].
 impl Operator for Narrowing {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let join = &node.inputs[0];
         (*lock(&self.held.0), *lock(&self.reading.narrowed)) = (None, None);
         if let Some(left) = Self::few(&join.inputs[0].inputs[0], cx)? {
             match left.first() {
-                Some(first) => self.narrow(&concat_batches(first.schema_ref(), &left)?, cx.job)?,
+                Some(first) => {
+                    self.narrow(&concat_batches(first.schema_ref(), &left)?, cx.query)?
+                }
                 None => {
                     *lock(&self.reading.narrowed) =
                         Some(Arc::new(Narrowed { test: Test::FALSE, stretches: None }))

@@ -14,7 +14,7 @@ use thence_error::{Message, Result, lock};
 use thence_runtime::{Task, batch_bytes, ready, then};
 use thence_store::{ORDINAL, Segment};
 
-use super::{TableReader, Unit};
+use super::{Goal, ScanUnit, TableReader};
 use crate::context::ScanContext;
 use crate::node::{Batches, Operator, Output, flatten};
 use crate::scan::BATCH_ROWS;
@@ -28,7 +28,7 @@ pub struct TableScan {
 
 /// A unit's rows, and a bound if they must be merged. Then their last column is their ordinals, and
 /// no later unit has an ordinal under the bound.
-type Read = (Batch<'static>, Option<i64>);
+type UnitRows = (Batch<'static>, Option<i64>);
 
 fn ordinals(batch: &RecordBatch) -> &[i64] {
     batch.column(batch.num_columns() - 1).as_primitive::<Int64Type>().values()
@@ -54,14 +54,14 @@ fn without_ordinals<'a>(mut batch: RecordBatch) -> Result<Batch<'a>> {
 }
 
 /// Merges units whose ordinals overlap.
-struct Merge<'a> {
-    job: &'a QueryContext,
+struct OrdinalMerge<'a> {
+    query: &'a QueryContext,
     /// The rows that cannot be released yet. Each batch is in order of ordinal.
     waiting: Vec<RecordBatch>,
     sorter: Option<Sorter<'a>>,
 }
 
-impl<'a> Merge<'a> {
+impl<'a> OrdinalMerge<'a> {
     /// Takes out the rows under `bound`, as tasks of a batch or so each.
     fn release(&mut self, bound: i64) -> Result<Vec<Task<'a, Batch<'a>>>> {
         let mut tasks = Vec::<Task<'a, Batch<'a>>>::new();
@@ -106,17 +106,17 @@ impl<'a> Merge<'a> {
         Ok(tasks)
     }
 
-    fn add<'s>(&mut self, (batch, bound): Read) -> Result<Batches<'s, 'a>>
+    fn add<'s>(&mut self, (batch, bound): UnitRows) -> Result<Batches<'s, 'a>>
     where
         'a: 's,
     {
         let Some(bound) = bound else { return Ok(ready([Ok(batch)].into_iter())) };
         self.waiting.push(batch.record()?);
         if self.sorter.is_none()
-            && self.waiting.iter().map(batch_bytes).sum::<usize>() > self.job.table_bytes()
+            && self.waiting.iter().map(batch_bytes).sum::<usize>() > self.query.table_bytes()
         {
             self.sorter = Some(Sorter::new(
-                self.job,
+                self.query,
                 vec![(batch.columns.len() - 1, SortOptions::default())],
             ));
         }
@@ -170,7 +170,7 @@ impl TableScan {
         &self,
         cluster: Vec<(&Arc<Segment>, super::Probed)>,
         max_rows: usize,
-    ) -> Result<Vec<(Unit, Option<i64>)>> {
+    ) -> Result<Vec<(ScanUnit, Option<i64>)>> {
         let reading = &self.reading;
         let mut units = Vec::new();
         let needs_merge =
@@ -178,14 +178,14 @@ impl TableScan {
         for (segment, probed) in cluster {
             units.extend(reading.units(
                 segment,
-                reading.indexed(segment, probed, false),
+                reading.indexed(segment, probed, Goal::Rows),
                 max_rows,
             )?);
         }
         if !needs_merge {
             return Ok(units.into_iter().map(|unit| (unit, None)).collect());
         }
-        let least_ordinal = |Unit { segment, picks, .. }: &Unit| -> Result<i64> {
+        let least_ordinal = |ScanUnit { segment, picks, .. }: &ScanUnit| -> Result<i64> {
             let stored = reading
                 .snapshot
                 .table
@@ -207,14 +207,14 @@ impl TableScan {
         Ok(units.into_iter().zip(bounds).map(|((_, unit), bound)| (unit, Some(bound))).collect())
     }
 
-    fn read(&self, (unit, bound): (Unit, Option<i64>), job: &QueryContext) -> Result<Read> {
+    fn read(&self, unit: ScanUnit, bound: Option<i64>, query: &QueryContext) -> Result<UnitRows> {
         let columns: Vec<usize> = self
             .columns
             .iter()
             .copied()
             .chain(bound.map(|_| self.reading.snapshot.layout().ordinal()))
             .collect();
-        let mut batch = self.reading.read(unit, &columns, job)?;
+        let mut batch = self.reading.read(unit, &columns, query)?;
         batch.columns = columns.iter().map(|&column| batch.columns[column].clone()).collect();
         Ok((if bound.is_some() { sorted(&[batch.record()?])?.into() } else { batch }, bound))
     }
@@ -222,18 +222,18 @@ impl TableScan {
 
 impl Operator for TableScan {
     fn scan<'s, 'a>(&'a self, _: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let job = cx.job;
+        let query = cx.query;
         let clusters = self.clusters();
         let is_plain = !self.reading.snapshot.is_ordered
             || clusters.iter().all(|cluster| cluster.len() == 1 && cluster[0].0.is_in_order());
-        let max_rows = self.reading.unit_rows(job, self.columns.len());
+        let max_rows = self.reading.unit_rows(query, self.columns.len());
         let units =
             ready(flatten(clusters.into_iter().map(move |cluster| self.units(cluster, max_rows))));
-        let read = then(units, move |unit| self.read(unit, job));
+        let read = then(units, move |(unit, bound)| self.read(unit, bound, query));
         if is_plain {
-            return Ok(then(read, |unit_rows: Read| Ok(unit_rows.0)));
+            return Ok(then(read, |unit_rows: UnitRows| Ok(unit_rows.0)));
         }
-        let mut merge = Merge { job, waiting: Vec::new(), sorter: None };
+        let mut merge = OrdinalMerge { query, waiting: Vec::new(), sorter: None };
         let merged = cx.workers.run(read).map(move |unit_rows| merge.add(unit_rows?));
         Ok(Box::new(
             merged.flat_map(|batches| {

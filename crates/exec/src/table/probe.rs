@@ -6,7 +6,7 @@ use thence_error::{Error, Result, lock};
 use thence_index::{Postings, RoaringBitmap, Set, Test};
 use thence_store::{Method, Opened, Segment};
 
-use super::TableReader;
+use super::{Goal, TableReader};
 
 /// An index is skipped if it finds more than one row in this many, since a scan is then quicker. A
 /// range costs more than points, as it merges the rows of many values.
@@ -26,8 +26,16 @@ pub struct Probed {
     pub rows: Option<RoaringBitmap>,
 }
 
+/// How well an index answers a test.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Accuracy {
+    Exact,
+    /// With some rows that do not pass, as a Bloom filter does.
+    Rough,
+}
+
 /// A superset of the rows that pass, and whether it is exact. `None` if no index narrows them.
-type Found = Option<(RoaringBitmap, bool)>;
+type IndexedRows = Option<(RoaringBitmap, bool)>;
 
 impl TableReader {
     /// Applies a segment's bounds to the filters. Returns `None` if they rule the segment out.
@@ -78,12 +86,12 @@ impl TableReader {
         }
     }
 
-    fn indexes_on(&self, column: usize, is_bloom: bool) -> impl Iterator<Item = usize> {
+    fn indexes_on(&self, column: usize, accuracy: Accuracy) -> impl Iterator<Item = usize> {
         let indexes = &self.snapshot.layout().indexes;
         (0..indexes.len()).filter(move |&index| {
             indexes[index].columns == [column]
                 && indexes[index].method != Method::StarTree
-                && (indexes[index].method == Method::Bloom) == is_bloom
+                && (indexes[index].method == Method::Bloom) == (accuracy == Accuracy::Rough)
         })
     }
 
@@ -93,7 +101,7 @@ impl TableReader {
         column: usize,
         ask: impl Fn(&Postings) -> Result<Option<T>>,
     ) -> Option<T> {
-        self.indexes_on(column, false).find_map(|index| {
+        self.indexes_on(column, Accuracy::Exact).find_map(|index| {
             self.ask(segment, index, |opened| {
                 if let Opened::Postings(postings) = opened { ask(postings) } else { Ok(None) }
             })
@@ -102,7 +110,7 @@ impl TableReader {
 
     /// Looks `test` up in a segment's indexes. `must_know` says that an exact answer saves reading
     /// any row, so even a large bitmap is worth having.
-    fn find(&self, segment: &Segment, test: &Test, must_know: bool) -> Found {
+    fn find(&self, segment: &Segment, test: &Test, must_know: bool) -> IndexedRows {
         match test {
             Test::In(column, set) => {
                 let exact = |postings: &Postings| {
@@ -133,14 +141,15 @@ impl TableReader {
                     _ => Ok(None),
                 };
                 let rough = || {
-                    self.indexes_on(*column, true).find_map(|index| self.ask(segment, index, pages))
+                    self.indexes_on(*column, Accuracy::Rough)
+                        .find_map(|index| self.ask(segment, index, pages))
                 };
                 self.postings(segment, *column, exact)
                     .map(|rows| (rows, true))
                     .or_else(|| Some((rough()?, false)))
             }
             Test::All(parts) => {
-                let found: Vec<Found> =
+                let found: Vec<IndexedRows> =
                     parts.iter().map(|part| self.find(segment, part, must_know)).collect();
                 let is_whole = found.iter().all(Option::is_some);
                 found
@@ -149,7 +158,7 @@ impl TableReader {
                     .reduce(|a, b| (a.0 & b.0, a.1 && b.1))
                     .map(|(rows, is_exact)| (rows, is_exact && is_whole))
             }
-            Test::Any(parts) if self.is_indexed(test, true) => {
+            Test::Any(parts) if self.is_indexed(test, Accuracy::Rough) => {
                 parts.iter().try_fold((RoaringBitmap::new(), true), |a, part| {
                     self.find(segment, part, must_know).map(|b| (a.0 | b.0, a.1 && b.1))
                 })
@@ -158,26 +167,30 @@ impl TableReader {
         }
     }
 
-    /// Whether the table's indexes could answer `test` exactly or, with `roughly`, in part.
-    fn is_indexed(&self, test: &Test, roughly: bool) -> bool {
+    /// Whether the table's indexes could answer `test` with at least this `accuracy`.
+    fn is_indexed(&self, test: &Test, accuracy: Accuracy) -> bool {
         match test {
             Test::In(column, _) => self
-                .indexes_on(*column, false)
-                .chain(self.indexes_on(*column, true).filter(|_| roughly))
+                .indexes_on(*column, Accuracy::Exact)
+                .chain(
+                    self.indexes_on(*column, Accuracy::Rough)
+                        .filter(|_| accuracy == Accuracy::Rough),
+                )
                 .next()
                 .is_some(),
-            Test::All(parts) if roughly => parts.iter().any(|part| self.is_indexed(part, roughly)),
+            Test::All(parts) if accuracy == Accuracy::Rough => {
+                parts.iter().any(|part| self.is_indexed(part, accuracy))
+            }
             Test::All(parts) | Test::Any(parts) => {
-                parts.iter().all(|part| self.is_indexed(part, roughly))
+                parts.iter().all(|part| self.is_indexed(part, accuracy))
             }
             Test::Opaque => false,
         }
     }
 
-    /// Narrows a segment's rows by its indexes. With `is_count`, only their count is wanted, so it
-    /// tries harder to leave no filter open.
-    pub(super) fn indexed(&self, segment: &Segment, mut probed: Probed, is_count: bool) -> Probed {
-        let must_know = is_count && self.is_indexed(&probed.test, false);
+    /// Narrows a segment's rows by its indexes.
+    pub(super) fn indexed(&self, segment: &Segment, mut probed: Probed, goal: Goal) -> Probed {
+        let must_know = goal == Goal::Count && self.is_indexed(&probed.test, Accuracy::Exact);
         let mut answered = Vec::new();
         for part in probed.test.parts() {
             if let Some((rows, is_exact)) = self.find(segment, part, must_know) {

@@ -19,7 +19,7 @@ use thence_kernels::KeyTable;
 use thence_runtime::ready;
 use thence_store::{Method, Opened, Segment, Wanted};
 
-use super::{Probed, TableReader, Unit};
+use super::{Filtering, Goal, Probed, ScanUnit, TableReader};
 use crate::accumulation::first_appearances;
 use crate::context::ScanContext;
 use crate::group::{MAX_GROUPS, in_batches};
@@ -58,9 +58,9 @@ struct Partial {
     cells: Vec<Vec<i128>>,
 }
 
-enum Work {
+enum SummaryTask {
     Done(Partial),
-    Read(Unit),
+    Read(ScanUnit),
 }
 
 struct Merged {
@@ -70,10 +70,21 @@ struct Merged {
     cells: Vec<Vec<i128>>,
 }
 
+/// The groups of one batch.
+struct GroupedRows {
+    /// Each row's group.
+    groups: Vec<u32>,
+    /// Each group's first row.
+    heads: UInt32Array,
+    /// Each group's key.
+    keys: RecordBatch,
+}
+
 fn merge_into(
     cells: &mut Vec<i128>,
     fold: Fold,
-    (groups, count): (&[u32], usize),
+    groups: &[u32],
+    count: usize,
     more: impl Iterator<Item = i128>,
 ) {
     cells.resize(count, fold.empty());
@@ -93,22 +104,24 @@ impl Summary {
         &self,
         batch: &mut Batch<'static>,
         marked: Option<&BooleanBuffer>,
-    ) -> Result<(Vec<u32>, UInt32Array, RecordBatch)> {
+    ) -> Result<GroupedRows> {
         let columns = self.keys.iter().map(|key| key.column_of(batch)).collect::<Result<_>>()?;
         let keyed = Batch { rows: batch.rows, columns, lineage: None };
         let (groups, heads) =
             keys::distinct(&keyed, &(0..self.keys.len()).collect::<Vec<_>>(), marked)?;
         let keys = keyed.take(&heads)?.record()?.columns().iter().map(canonical).collect();
-        Ok((groups, heads.clone(), record(keys, heads.len())?))
+        let keys = record(keys, heads.len())?;
+        Ok(GroupedRows { groups, heads, keys })
     }
 
-    fn of_rows(&self, unit: Unit, columns: &[usize], job: &QueryContext) -> Result<Partial> {
+    fn of_rows(&self, unit: ScanUnit, columns: &[usize], query: &QueryContext) -> Result<Partial> {
         // Folding a row into a group that is thrown away is cheaper than filtering, but computing
         // it might fail.
         let is_in_order = unit.segment.is_in_order();
         let may_mark = self.keys.iter().chain(&self.arguments).all(|expr| expr.column.is_some());
-        let (mut batch, marked) = self.reading.read_some(unit, columns, may_mark, job)?;
-        let (groups, heads, keys) = self.grouped(&mut batch, marked.as_ref())?;
+        let filtering = if may_mark { Filtering::MayMark } else { Filtering::Remove };
+        let (mut batch, marked) = self.reading.read_some(unit, columns, filtering, query)?;
+        let GroupedRows { groups, heads, keys } = self.grouped(&mut batch, marked.as_ref())?;
         let mut firsts = vec![i128::MAX; heads.len() + 1];
         if !self.keys.is_empty() {
             let ordinals = batch.array(self.reading.snapshot.layout().ordinal())?;
@@ -152,7 +165,7 @@ impl Summary {
 
     /// Returns the indices of the least ordinal and of each measure among a star-tree's measures,
     /// if the tree has them all and every key's columns.
-    fn places_in(&self, tree: &Wanted) -> Option<Vec<usize>> {
+    fn measure_indices_in(&self, tree: &Wanted) -> Option<Vec<usize>> {
         let measure_index = |&(fold, argument): &Measure<usize>| {
             let column =
                 argument.map_or(Some(None), |index| self.arguments[index].column.map(Some))?;
@@ -169,10 +182,11 @@ impl Summary {
         &self,
         segment: &Segment,
         probed: &Probed,
-        (index, measures): &(usize, Vec<usize>),
+        index: usize,
+        measures: &[usize],
     ) -> Result<Option<Partial>> {
         let reading = &self.reading;
-        let dimensions = &self.reading.snapshot.layout().indexes[*index].columns;
+        let dimensions = &self.reading.snapshot.layout().indexes[index].columns;
         let set = |dimension: &usize| {
             probed.test.parts().iter().find_map(|part| {
                 if let Test::In(column, set) = part {
@@ -221,7 +235,7 @@ impl Summary {
                 )?
                 .map(|records| (records, values.clone())))
         };
-        let Some((Records { codes, cells }, values)) = reading.ask(segment, *index, find) else {
+        let Some((Records { codes, cells }, values)) = reading.ask(segment, index, find) else {
             return Ok(None);
         };
 
@@ -245,7 +259,7 @@ impl Summary {
             let keep = filter.test_of(&mut batch)?;
             batch = batch.filter(&keep)?;
         }
-        let (groups, heads, keys) = self.grouped(&mut batch, None)?;
+        let GroupedRows { groups, heads, keys } = self.grouped(&mut batch, None)?;
         let records = batch.array(batch.columns.len() - 1)?;
         let folds = [Fold::Min].into_iter().chain(self.measures.iter().map(|measure| measure.0));
         let merged = |(fold, cells): (Fold, Vec<i128>)| {
@@ -254,7 +268,8 @@ impl Summary {
             merge_into(
                 &mut group_cells,
                 fold,
-                (&groups, heads.len()),
+                &groups,
+                heads.len(),
                 records.iter().map(|&record| cells[record as usize]),
             );
             group_cells
@@ -270,10 +285,10 @@ impl Summary {
         segment: &Arc<Segment>,
         trees: &[(usize, Vec<usize>)],
         max_rows: usize,
-    ) -> Result<Vec<Work>> {
+    ) -> Result<Vec<SummaryTask>> {
         let reading = &self.reading;
         let counted = |rows: u64| {
-            Ok(vec![Work::Done(Partial {
+            Ok(vec![SummaryTask::Done(Partial {
                 keys: record(Vec::new(), 1)?,
                 firsts: vec![0],
                 cells: vec![vec![rows.into()]; self.measures.len()],
@@ -285,18 +300,21 @@ impl Summary {
         {
             return counted(rows);
         }
-        for tree in trees {
-            if let Some(partial) = self.of_tree(segment, &probed, tree)? {
-                return Ok(vec![Work::Done(partial)]);
+        for (index, measures) in trees {
+            if let Some(partial) = self.of_tree(segment, &probed, *index, measures)? {
+                return Ok(vec![SummaryTask::Done(partial)]);
             }
         }
-        match reading.indexed(segment, probed, self.is_count()) {
+        let goal = if self.is_count() { Goal::Count } else { Goal::Rows };
+        match reading.indexed(segment, probed, goal) {
             Probed { rows: Some(rows), open, .. } if open.is_empty() && self.is_count() => {
                 counted(rows.len())
             }
-            probed => {
-                Ok(reading.units(segment, probed, max_rows)?.into_iter().map(Work::Read).collect())
-            }
+            probed => Ok(reading
+                .units(segment, probed, max_rows)?
+                .into_iter()
+                .map(SummaryTask::Read)
+                .collect()),
         }
     }
 
@@ -305,7 +323,7 @@ impl Summary {
         &self,
         merged: &mut Merged,
         Partial { keys, firsts, cells }: Partial,
-        job: &QueryContext,
+        query: &QueryContext,
     ) -> Result<bool> {
         let known = merged.ids.count();
         let groups = merged.ids.intern(&keys::whole(keys.columns(), keys.num_rows())?);
@@ -313,14 +331,15 @@ impl Summary {
         if count > known {
             merged.keys.push(filter_record_batch(&keys, &first_appearances(&groups, known))?);
         }
-        merge_into(&mut merged.firsts, Fold::Min, (&groups, count), firsts.into_iter());
+        merge_into(&mut merged.firsts, Fold::Min, &groups, count, firsts.into_iter());
         for ((merged_cells, more), (fold, _)) in
             merged.cells.iter_mut().zip(cells).zip(&self.measures)
         {
-            merge_into(merged_cells, *fold, (&groups, count), more.into_iter());
+            merge_into(merged_cells, *fold, &groups, count, more.into_iter());
         }
         Ok(count <= MAX_GROUPS
-            && 2 * merged.ids.memory() + 16 * count * (1 + merged.cells.len()) <= job.table_bytes())
+            && 2 * merged.ids.memory() + 16 * count * (1 + merged.cells.len())
+                <= query.table_bytes())
     }
 
     fn total(
@@ -363,11 +382,12 @@ impl Summary {
 impl Operator for Summary {
     fn scan<'s, 'a>(&'a self, _: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let layout = self.reading.snapshot.layout();
-        let job = cx.job;
+        let query = cx.query;
         let indexes =
             layout.indexes.iter().enumerate().filter(|_| self.reading.snapshot.uses_indexes);
-        let mut trees: Vec<_> =
-            indexes.filter_map(|(index, tree)| Some((index, self.places_in(tree)?))).collect();
+        let mut trees: Vec<_> = indexes
+            .filter_map(|(index, tree)| Some((index, self.measure_indices_in(tree)?)))
+            .collect();
         trees.sort_by_key(|(index, _)| layout.indexes[*index].columns.len());
         let inputs =
             self.keys.iter().chain(&self.arguments).flat_map(|expr| expr.inputs.iter().copied());
@@ -382,16 +402,16 @@ impl Operator for Summary {
         };
         let merged = std::cell::RefCell::new(merged);
         let is_small = std::cell::Cell::new(true);
-        let max_rows = self.reading.unit_rows(job, columns.len());
+        let max_rows = self.reading.unit_rows(query, columns.len());
         let add = |partial| {
-            self.merge(&mut merged.borrow_mut(), partial, job)
+            self.merge(&mut merged.borrow_mut(), partial, query)
                 .map(|fits| is_small.set(is_small.get() && fits))
         };
         // A partial that needs no rows is merged on this thread, as a worker would take longer to
         // wake.
         let unit = |work| match work {
-            Ok(Work::Done(partial)) => add(partial).err().map(Err),
-            Ok(Work::Read(unit)) => Some(Ok(unit)),
+            Ok(SummaryTask::Done(partial)) => add(partial).err().map(Err),
+            Ok(SummaryTask::Read(unit)) => Some(Ok(unit)),
             Err(error) => Some(Err(error)),
         };
         let units = flatten(
@@ -399,7 +419,7 @@ impl Operator for Summary {
         )
         .take_while(|_| is_small.get())
         .filter_map(unit);
-        job.pool.for_each(units, |unit| self.of_rows(unit, &columns, job), add)?;
+        query.pool.for_each(units, |unit| self.of_rows(unit, &columns, query), add)?;
         if !is_small.get() {
             drop(merged);
             return self.otherwise.scan(cx);

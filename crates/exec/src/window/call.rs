@@ -66,7 +66,7 @@ impl WindowCall {
         check_cancelled()?;
         let values = match (self.name.as_str(), &self.aggregate) {
             ("lag" | "lead", _) => self.neighbours(sorted)?,
-            ("first_value" | "last_value" | "nth_value", _) => self.picks(sorted)?,
+            ("first_value" | "last_value" | "nth_value", _) => self.value_in_frame(sorted)?,
             (_, Some(aggregate)) => self.aggregated(aggregate, sorted, carry)?,
             _ => self.ranks(sorted)?,
         };
@@ -157,7 +157,7 @@ impl WindowCall {
     }
 
     /// `first_value`, `last_value` and `nth_value`.
-    fn picks(&self, sorted: &Sorted<'_>) -> Result<ArrayRef> {
+    fn value_in_frame(&self, sorted: &Sorted<'_>) -> Result<ArrayRef> {
         let counts = self.counts(1, sorted)?;
         let candidates = self.candidates(sorted)?;
         let sign = if self.name == "last_value" { -1 } else { 1 };
@@ -187,8 +187,11 @@ impl WindowCall {
         let arguments = self.arguments.iter().map(argument).collect::<Result<Vec<_>>>()?;
         let frames = sorted.frames(&self.frame)?;
         let passing = self.passing(sorted)?;
-        let rows =
-            moving::Rows { arguments: &arguments, passing: passing.as_ref(), frames: &frames };
+        let rows = moving::FramedRows {
+            arguments: &arguments,
+            passing: passing.as_ref(),
+            frames: &frames,
+        };
         if self.slides()
             && let Some(values) = rows.slide(aggregate, &mut carry.count)?
         {
@@ -200,7 +203,7 @@ impl WindowCall {
     }
 }
 
-impl moving::Rows<'_> {
+impl moving::FramedRows<'_> {
     /// Each frame's value by an accumulator, which is kept for as long as the frames only grow.
     fn accumulate(&self, aggregate: &AggregateFunctionExpr, carry: &mut Carry) -> Result<ArrayRef> {
         let is_resumed = carry.accumulator.is_some();

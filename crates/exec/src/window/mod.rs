@@ -18,7 +18,7 @@ use thence_kernels::Keys;
 use thence_runtime::{Buckets, Task, batch_of, then};
 
 use crate::batch::Column;
-use crate::context::{ScanContext, too_large};
+use crate::context::{BatchSize, ScanContext, too_large};
 use crate::expression::as_expected;
 use crate::node::{Batches, Operator};
 use crate::sorter::sort;
@@ -72,27 +72,28 @@ impl Window {
     fn partition_rows<'a>(
         &self,
         narrow: Batches<'_, 'a>,
-        (bytes, round): (usize, u64),
+        bytes: usize,
+        round: u64,
         results: &Buckets<'_>,
-        job: &'a QueryContext,
+        query: &'a QueryContext,
     ) -> Result<()> {
-        let count = (bytes >> 22).min(256).max(bytes / job.piece_bytes().max(1)).clamp(8, 4_096);
-        let buckets = spool::partition_rows(narrow, |batch| self.keys(batch), (count, round), job)?;
+        let count = (bytes >> 22).min(256).max(bytes / query.piece_bytes().max(1)).clamp(8, 4_096);
+        let buckets = spool::partition_rows(narrow, |batch| self.keys(batch), count, round, query)?;
         let work = |bucket| buckets.size(bucket).1 * 2 + buckets.size(bucket).0 * WORK_BYTES;
         let compute = |bucket| {
             buckets.read(bucket, usize::MAX).try_for_each(|narrow| self.compute(narrow?, results))
         };
         let (small, large): (Vec<_>, Vec<_>) =
-            (0..count).partition(|&bucket| work(bucket) <= 3 * job.piece_bytes());
-        job.pool.for_each(small.into_iter().map(Ok), compute, Ok)?;
+            (0..count).partition(|&bucket| work(bucket) <= 3 * query.piece_bytes());
+        query.pool.for_each(small.into_iter().map(Ok), compute, Ok)?;
         for bucket in large {
             if !spool::has_one_key(&buckets, bucket, |batch| self.keys(batch))? {
-                let again = then(spool::read(&buckets, bucket, job.piece_bytes() / 4), |batch| {
+                let again = then(spool::read(&buckets, bucket, query.piece_bytes() / 4), |batch| {
                     Ok(batch.into())
                 });
-                self.partition_rows(again, (work(bucket), round + 1), results, job)?;
-            } else if work(bucket) <= job.pool.resources.memory {
-                let _memory = job.pool.resources.reservation().with_size(work(bucket));
+                self.partition_rows(again, work(bucket), round + 1, results, query)?;
+            } else if work(bucket) <= query.pool.resources.memory {
+                let _memory = query.pool.resources.reservation().with_size(work(bucket));
                 compute(bucket)?;
             } else {
                 let what = format!("a window's partition of {} rows", buckets.size(bucket).0);
@@ -105,19 +106,20 @@ impl Window {
 
 impl Operator for Window {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let job = cx.job;
-        let cx = cx.coarse(true);
-        let spool = Spool::new(node.inputs[0].scan(cx.coarse(false))?, job)?;
+        let query = cx.query;
+        let cx = cx.with_batches(BatchSize::Large);
+        let spool = Spool::new(node.inputs[0].scan(cx.with_batches(BatchSize::Small))?, query)?;
         let narrow = then(spool.scan(cx), |batch: Batch<'a>| {
             Ok(Batch::new(batch.arrays(self.columns.iter().copied())?, batch.rows))
         });
-        let results = Arc::new(Buckets::new(&job.spill_budget));
+        let results = Arc::new(Buckets::new(&query.spill_budget));
         let rows = spool.size().rows as usize;
         self.partition_rows(
             spool::numbered(narrow),
-            (rows * (24 * self.columns.len() + WORK_BYTES), 0),
+            rows * (24 * self.columns.len() + WORK_BYTES),
+            0,
             &results,
-            job,
+            query,
         )?;
 
         Ok(Box::new(spool.scan(cx).enumerate().map(move |(number, task)| {

@@ -19,11 +19,11 @@ use thence_kernels::KeyTable;
 use thence_kernels::sliding::{Comoments, FloatSum, Mergeable, Moments, Slider};
 use thence_runtime::cancellation::check_cancelled;
 
-use crate::accumulators::{Quantile, Spread, of_pairs};
+use crate::accumulators::{Dispersion, Quantile, of_pairs};
 use crate::keys;
 
 /// The inputs of a moving aggregate: its arguments, and the frame of each result.
-pub struct Rows<'a> {
+pub struct FramedRows<'a> {
     pub arguments: &'a [ArrayRef],
     /// The rows that pass the call's filter.
     pub passing: Option<&'a BooleanBuffer>,
@@ -41,13 +41,15 @@ impl Counted {
 }
 
 /// An aggregate that is made of two closures. The partial of no rows is `None`.
-struct Fold<'a, Leaf, Merge> {
+struct ClosureFold<'a, Leaf, Merge> {
     counted: &'a Counted,
     leaf: Leaf,
     merge: Merge,
 }
 
-impl<P: Copy, Leaf: Fn(usize) -> P, Merge: Fn(P, P) -> P> Mergeable for Fold<'_, Leaf, Merge> {
+impl<P: Copy, Leaf: Fn(usize) -> P, Merge: Fn(P, P) -> P> Mergeable
+    for ClosureFold<'_, Leaf, Merge>
+{
     type Partial = Option<P>;
     const EMPTY: Option<P> = None;
 
@@ -79,7 +81,7 @@ impl Sliding<'_> {
         merge: impl Fn(P, P) -> P,
         finish: impl Fn(P) -> Option<T>,
     ) -> All {
-        let fold = Fold { counted: &self.counted, leaf, merge };
+        let fold = ClosureFold { counted: &self.counted, leaf, merge };
         let mut slider = Slider::new(&fold, *self.split);
         let values =
             self.frames.iter().map(|frame| finish(slider.partial(frame.clone())?)).collect();
@@ -143,7 +145,7 @@ struct InOrder {
 }
 
 impl InOrder {
-    fn place(&self, value: f64) -> usize {
+    fn position(&self, value: f64) -> usize {
         self.values.partition_point(|other| other.total_cmp(&value).is_lt())
     }
 }
@@ -151,7 +153,7 @@ impl InOrder {
 impl Tracker for InOrder {
     fn extend(&mut self, mut rows: impl Iterator<Item = usize>) {
         for row in rows.by_ref().take(16) {
-            self.values.insert(self.place(self.column[row]), self.column[row]);
+            self.values.insert(self.position(self.column[row]), self.column[row]);
         }
         let sorted = self.values.len();
         self.values.extend(rows.map(|row| self.column[row]));
@@ -161,19 +163,19 @@ impl Tracker for InOrder {
     }
 
     fn remove(&mut self, row: usize) {
-        self.values.remove(self.place(self.column[row]));
+        self.values.remove(self.position(self.column[row]));
     }
 }
 
 /// How many of a frame's rows have each value.
-struct Tally {
+struct ValueCounts {
     /// An id for each row's value, which equal values share.
     ids: Vec<u32>,
     counts: Vec<u32>,
     distinct: i64,
 }
 
-impl Tally {
+impl ValueCounts {
     fn new(values: &ArrayRef) -> Result<Self> {
         let mut table = KeyTable::default();
         let ids = table.intern(&keys::whole(std::slice::from_ref(values), values.len())?);
@@ -185,7 +187,7 @@ impl Tally {
     }
 }
 
-impl Tracker for Tally {
+impl Tracker for ValueCounts {
     fn extend(&mut self, rows: impl Iterator<Item = usize>) {
         for row in rows {
             self.distinct += i64::from(self.count(row) == 0);
@@ -203,7 +205,7 @@ fn floats(values: &ArrayRef) -> Result<ScalarBuffer<f64>> {
     Ok(cast(values, &DataType::Float64)?.as_primitive::<Float64Type>().values().clone())
 }
 
-impl Rows<'_> {
+impl FramedRows<'_> {
     /// Each frame's value, if there is a kernel for the aggregate. `split` is the [`Slider`]'s.
     pub fn slide(
         &self,
@@ -220,7 +222,7 @@ impl Rows<'_> {
         let rows: UInt32Array = match name {
             "count" if aggregate.is_distinct() && self.arguments.len() == 1 => {
                 let counts: Int64Array =
-                    sliding.track(Tally::new(values)?, |tally, _| Some(tally.distinct))?;
+                    sliding.track(ValueCounts::new(values)?, |tally, _| Some(tally.distinct))?;
                 return Ok(Some(Arc::new(counts)));
             }
             _ if aggregate.is_distinct() || values.data_type().is_null() => return Ok(None),
@@ -240,7 +242,7 @@ impl Rows<'_> {
                 sliding.fold(|row| row, better, |row| Some(row as u32))
             }
             // Of values that are equally common, the first in the frame wins.
-            "mode" => sliding.track(Tally::new(values)?, |tally, frame| {
+            "mode" => sliding.track(ValueCounts::new(values)?, |tally, frame| {
                 let rows = frame.filter(|&row| sliding.counted.has(row));
                 rows.rev().max_by_key(|&row| tally.count(row)).map(|row| row as u32)
             })?,
@@ -268,7 +270,7 @@ impl Rows<'_> {
                 FloatSum::merge,
                 |sum| Some(sum.total() / divisor(sum)),
             )
-        } else if let Some(spread) = Spread::named(name) {
+        } else if let Some(spread) = Dispersion::named(name) {
             sliding.fold(moments, Moments::merge, |moments| {
                 spread.of(moments.count as u64, moments.squares())
             })

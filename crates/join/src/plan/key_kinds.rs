@@ -10,7 +10,7 @@ use super::keys::{KeyColumn, KeyReader};
 use crate::times::Forms;
 
 /// What one side's survey shows about a key column.
-struct Shown<'a> {
+struct SurveyedKey<'a> {
     survey: &'a Survey<'a>,
     column: usize,
     kind: Kind,
@@ -19,7 +19,7 @@ struct Shown<'a> {
     is_integer: bool,
 }
 
-impl<'a> Shown<'a> {
+impl<'a> SurveyedKey<'a> {
     fn new(survey: &'a Survey<'a>, column: usize) -> Result<Self> {
         let data_type = &survey.table().columns()[column].data_type;
         let mut this =
@@ -104,7 +104,8 @@ pub(super) fn readers(
 ) -> Result<[KeyReader; 2]> {
     let mut readers = [KeyReader::default(), KeyReader::default()];
     for key in keys {
-        let sides = [Shown::new(&surveys[0], key[0])?, Shown::new(&surveys[1], key[1])?];
+        let sides =
+            [SurveyedKey::new(&surveys[0], key[0])?, SurveyedKey::new(&surveys[1], key[1])?];
         let kind = common_kind(&sides)?;
         let zoned = sides.iter().find(|side| side.forms.instants);
         let zoneless = sides.iter().find(|side| side.forms.dates || side.forms.locals);
@@ -127,7 +128,7 @@ pub(super) fn readers(
                 column: side.column,
                 kind,
                 or_text: side.kind == Kind::Text,
-                tidies: sides.iter().any(Shown::is_typed_by_hand),
+                tidies: sides.iter().any(SurveyedKey::is_typed_by_hand),
                 forms: side.forms,
                 spelling: side.survey.spelling(side.column),
                 zone,
@@ -137,14 +138,14 @@ pub(super) fn readers(
     Ok(readers)
 }
 
-fn common_kind([left, right]: &[Shown<'_>; 2]) -> Result<Kind> {
+fn common_kind([left, right]: &[SurveyedKey<'_>; 2]) -> Result<Kind> {
     match (left.kind, right.kind) {
         (Kind::Empty, Kind::Empty) => Ok(Kind::Text),
         (kind, Kind::Empty) | (Kind::Empty, kind) => Ok(kind),
         (kind, other) if kind == other || right.has_some(kind) => Ok(kind),
         (_, kind) if left.has_some(kind) => Ok(kind),
         _ => {
-            let holds = |side: &Shown<'_>| {
+            let holds = |side: &SurveyedKey<'_>| {
                 let what = match side.kind {
                     Kind::Bool => "true or false",
                     Kind::Number => "numbers",

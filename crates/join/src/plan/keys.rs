@@ -41,7 +41,7 @@ pub(super) struct KeyReader {
 }
 
 /// A key column's values, ready to be read by row.
-enum Cells {
+enum KeyCells {
     Text(StringArray),
     Bytes(LargeBinaryArray),
     Typed(ArrayRef, Box<dyn Fn(usize) -> Result<Option<KeyPart<'static>>, Misread>>),
@@ -100,7 +100,7 @@ impl KeyReader {
     fn encode(
         &self,
         part: &Part<'_>,
-        cells: &[Cells],
+        cells: &[KeyCells],
         rows: impl Iterator<Item = usize>,
     ) -> Result<Keys> {
         let mut builder = KeyBuilder::default();
@@ -117,7 +117,7 @@ impl KeyReader {
     }
 }
 
-impl Cells {
+impl KeyCells {
     fn array(&self) -> &dyn Array {
         match self {
             Self::Text(cells) => cells,
@@ -150,17 +150,17 @@ impl KeyColumn {
         cells.as_string::<i32>().iter().enumerate().map(integer).collect()
     }
 
-    fn cells(&self, array: &ArrayRef) -> Result<Cells> {
+    fn cells(&self, array: &ArrayRef) -> Result<KeyCells> {
         let kind = self.kind;
         let zone = self.zone;
-        let typed = |read| Ok(Cells::Typed(array.clone(), read));
+        let typed = |read| Ok(KeyCells::Typed(array.clone(), read));
         match array.data_type() {
             DataType::Utf8 | DataType::LargeUtf8 => {
-                Ok(Cells::Text(cast(array, &DataType::Utf8)?.as_string().clone()))
+                Ok(KeyCells::Text(cast(array, &DataType::Utf8)?.as_string().clone()))
             }
-            DataType::FixedSizeBinary(16) if self.tidies => Ok(Cells::Text(uuids(array))),
+            DataType::FixedSizeBinary(16) if self.tidies => Ok(KeyCells::Text(uuids(array))),
             DataType::Binary | DataType::LargeBinary | DataType::FixedSizeBinary(_) => {
-                Ok(Cells::Bytes(cast(array, &DataType::LargeBinary)?.as_binary().clone()))
+                Ok(KeyCells::Bytes(cast(array, &DataType::LargeBinary)?.as_binary().clone()))
             }
             DataType::Null => typed(Box::new(|_| Ok(None))),
             DataType::Boolean => {
@@ -185,19 +185,24 @@ impl KeyColumn {
                     number(row).map(|n| of_number(n, kind, zone)).transpose()
                 }))
             }
-            _ => Ok(Cells::Text(to_text(array)?.as_string().clone())),
+            _ => Ok(KeyCells::Text(to_text(array)?.as_string().clone())),
         }
     }
 
     /// Adds a row's value to the open key, and returns whether it has one.
     #[inline]
-    fn push(&self, cells: &Cells, row: usize, builder: &mut KeyBuilder) -> Result<bool, Misread> {
+    fn push(
+        &self,
+        cells: &KeyCells,
+        row: usize,
+        builder: &mut KeyBuilder,
+    ) -> Result<bool, Misread> {
         let tidied;
         let part = match cells {
             _ if cells.array().is_null(row) => None,
-            Cells::Bytes(cells) => Some(KeyPart::Text(cells.value(row))),
-            Cells::Typed(_, read) => read(row)?,
-            Cells::Text(cells) => match self.parse(cells.value(row)) {
+            KeyCells::Bytes(cells) => Some(KeyPart::Text(cells.value(row))),
+            KeyCells::Typed(_, read) => read(row)?,
+            KeyCells::Text(cells) => match self.parse(cells.value(row)) {
                 Ok(Some(part)) => Some(part),
                 Ok(None) | Err(_) if self.kind == Kind::Text || self.or_text => {
                     tidied = if self.tidies {

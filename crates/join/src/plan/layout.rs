@@ -15,10 +15,18 @@ pub enum Side {
     Right,
 }
 
-pub(crate) struct Layout {
-    /// The side, index and name of each column of the joined rows, whether or not it is written
-    /// here.
-    pub columns: Vec<(Side, usize, String)>,
+/// A column of the joined rows: where it comes from, and its name in the output.
+#[derive(Clone, Debug)]
+pub struct SideColumn {
+    pub side: Side,
+    /// The column's index on its side.
+    pub index: usize,
+    pub name: String,
+}
+
+pub(crate) struct OutputLayout {
+    /// Each column of the joined rows, whether or not it is written here.
+    pub columns: Vec<SideColumn>,
     /// The left columns that come out, with their names, in output order.
     pub left: Vec<(usize, String)>,
     pub right: Vec<(usize, String)>,
@@ -26,7 +34,7 @@ pub(crate) struct Layout {
     pub stretches: Vec<(Side, Range<usize>)>,
 }
 
-impl Layout {
+impl OutputLayout {
     /// Names and orders the output columns. `known` is the index of the known-time column on the
     /// right.
     pub fn new(
@@ -36,29 +44,32 @@ impl Layout {
         options: &JoinOptions,
     ) -> Result<Self> {
         let select = &options.select;
-        let named = |side, table: &Table| -> Vec<(Side, usize, String)> {
+        let named = |side, table: &Table| -> Vec<SideColumn> {
             table
                 .columns()
                 .iter()
                 .enumerate()
-                .map(|(i, c)| (side, i, c.name().to_owned()))
+                .map(|(index, column)| SideColumn { side, index, name: column.name().to_owned() })
                 .collect()
         };
         let mut available = named(Side::Left, left);
         let mut right = named(Side::Right, right);
         let numbers = right.pop_if(|_| options.holds_left && options.right.frame.is_some());
-        right.retain(|(_, column, _)| keys.iter().all(|key| key[1] != *column));
-        let on_left: HashSet<String> = available.iter().map(|(.., name)| fold_name(name)).collect();
+        right.retain(|column| keys.iter().all(|key| key[1] != column.index));
+        let on_left: HashSet<String> =
+            available.iter().map(|column| fold_name(&column.name)).collect();
         let mut taken: HashSet<String> =
-            available.iter().chain(&right).map(|(.., name)| fold_name(name)).collect();
-        for (.., name) in right.iter_mut().filter(|(.., name)| on_left.contains(&fold_name(name))) {
+            available.iter().chain(&right).map(|column| fold_name(&column.name)).collect();
+        for SideColumn { name, .. } in
+            right.iter_mut().filter(|column| on_left.contains(&fold_name(&column.name)))
+        {
             while !taken.insert(fold_name(name)) {
                 name.push_str("_right");
             }
         }
         available.extend(right);
 
-        let names: Vec<&str> = available.iter().map(|(.., name)| name.as_str()).collect();
+        let names: Vec<&str> = available.iter().map(|column| column.name.as_str()).collect();
         let mut chosen =
             select.iter().map(|name| find_column(&names, name)).collect::<Result<Vec<_>>>()?;
         let mut seen = HashSet::new();
@@ -74,14 +85,18 @@ impl Layout {
             chosen.into_iter().map(|position| available[position].clone()).collect();
         let mut written = columns.clone();
         if options.holds_left {
-            written.retain(|(side, ..)| *side == Side::Right && numbers.is_none());
-            written.push(numbers.unwrap_or((Side::Right, known, "\nmatched".to_owned())));
+            written.retain(|column| column.side == Side::Right && numbers.is_none());
+            written.push(numbers.unwrap_or(SideColumn {
+                side: Side::Right,
+                index: known,
+                name: "\nmatched".to_owned(),
+            }));
         }
         let mut layout =
             Self { columns, left: Vec::new(), right: Vec::new(), stretches: Vec::new() };
-        for (side, column, name) in written {
+        for SideColumn { side, index, name } in written {
             let columns = if side == Side::Left { &mut layout.left } else { &mut layout.right };
-            columns.push((column, name));
+            columns.push((index, name));
             match layout.stretches.last_mut() {
                 Some((last, range)) if *last == side => range.end += 1,
                 _ => layout.stretches.push((side, columns.len() - 1..columns.len())),

@@ -11,7 +11,7 @@ use thence_files::output::{Block, Columns, Encoded, Encoder, OutputColumn, Outpu
 use thence_kernels::{Keys, Tick};
 
 use super::keys::KeyReader;
-use super::layout::{Layout, Side};
+use super::layout::{OutputLayout, Side};
 use super::payload::Payload;
 use crate::{AsOfPlan, JoinOptions, LeftRows, Matched, SideCounts, TimeCells};
 
@@ -23,7 +23,7 @@ pub(crate) struct Left<'a> {
     /// Every column that a scan must be able to give.
     scanned: Vec<usize>,
     part_size: PartSize,
-    layout: &'a Layout,
+    layout: &'a OutputLayout,
     inner: bool,
     /// For each output column, whether its Parquet chunks are copied without being decoded.
     copied: Vec<bool>,
@@ -52,7 +52,7 @@ impl<'a> Left<'a> {
         at: usize,
         payload: Payload<'a>,
         part_size: PartSize,
-        layout: &'a Layout,
+        layout: &'a OutputLayout,
         options: &JoinOptions,
     ) -> Self {
         let scanned = [keys.indices(), vec![at], payload.columns.clone()].concat();
@@ -97,13 +97,13 @@ impl<'a> Left<'a> {
 
     /// Encodes a part's rows, each beside the right row that it matched.
     pub fn emit(&self, encoder: &Encoder, matched: Matched<Part<'_>>) -> Result<Encoded> {
-        let Matched { ref part, matched_rows, mut picks } = matched;
-        let keep = picks
+        let Matched { ref part, matched_rows, mut row_indices } = matched;
+        let keep = row_indices
             .nulls()
             .filter(|_| self.inner)
             .map(|matched| BooleanArray::from(matched.inner().clone()));
         if let Some(keep) = &keep {
-            picks = filter(&picks, keep)?.to_data().into();
+            row_indices = filter(&row_indices, keep)?.to_data().into();
         }
         let mut groups = Vec::new();
         for (side, range) in self.layout.stretches.iter().cloned() {
@@ -111,7 +111,7 @@ impl<'a> Left<'a> {
                 groups.push(Columns::Picked {
                     matched_rows: matched_rows.clone(),
                     columns: range,
-                    picks: picks.clone(),
+                    picks: row_indices.clone(),
                 });
                 continue;
             }
@@ -126,7 +126,7 @@ impl<'a> Left<'a> {
                 start += alike.len();
             }
         }
-        encoder.encode(Block { rows: picks.len(), groups })
+        encoder.encode(Block { rows: row_indices.len(), groups })
     }
 
     /// Returns a range of neighbouring output columns, in the form that takes the least work.

@@ -16,26 +16,26 @@ use thence_files::text::quote;
 use thence_kernels::Tick;
 use thence_runtime::{Tasks, Workers, ready, then};
 
-use self::layout::Layout;
+use self::layout::OutputLayout;
 use self::left::Left;
 use self::payload::Payload;
 use self::right::Right;
 use crate::times::{Terms, TickWidth, TimeColumn, TimeColumns, Timing, Wait};
 use crate::{AsOfPlan, JoinOptions, LeftRows, Midnights, RightPart, RightTimeColumns, Sides};
 
-pub use self::layout::Side;
+pub use self::layout::{Side, SideColumn};
 
 /// The indices of the columns that the options name, and the layout of the output.
-pub(crate) struct Roles {
+pub(crate) struct JoinColumns {
     /// Each key's column index on the left and on the right.
     keys: Vec<[usize; 2]>,
     at: usize,
     known: usize,
     event: Option<usize>,
-    pub layout: Layout,
+    pub layout: OutputLayout,
 }
 
-impl Roles {
+impl JoinColumns {
     pub fn find(options: &JoinOptions, left: &Table, right: &Table) -> Result<Self> {
         let pair = |key: &crate::KeyPair| Ok([left.find(&key.left)?, right.find(&key.right)?]);
         let keys = options.by.iter().map(pair).collect::<Result<Vec<_>>>()?;
@@ -45,7 +45,7 @@ impl Roles {
             at,
             known,
             event: options.event.as_deref().map(|name| right.find(name)).transpose()?,
-            layout: Layout::new([left, right], &keys, known, options)?,
+            layout: OutputLayout::new([left, right], &keys, known, options)?,
             keys,
         })
     }
@@ -73,27 +73,28 @@ impl<'a> Plan<'a> {
     /// Plans a join from the surveys of both sides.
     pub fn new(
         options: &'a JoinOptions,
-        roles: &'a Roles,
+        join_columns: &'a JoinColumns,
         surveys: &[Survey<'a>; 2],
         extent: Extent,
         width: TickWidth,
     ) -> Result<Self> {
         let [left_survey, right_survey] = surveys;
-        let layout = &roles.layout;
+        let layout = &join_columns.layout;
         let is_typed = options.output.format.separator().is_none();
         for (side, (survey, output)) in
             surveys.iter().zip([&layout.left, &layout.right]).enumerate()
         {
             let typed = output.iter().filter(|_| is_typed).map(|(column, _)| *column);
-            let mut needed = roles.keys.iter().map(|key| key[side]).chain(typed);
+            let mut needed = join_columns.keys.iter().map(|key| key[side]).chain(typed);
             if extent == Extent::Sample && needed.any(|column| survey.needs_more(column)) {
                 return Err(Error::new(ErrorKind::Type, "the sample does not settle every type"));
             }
         }
 
         let mut notices = Vec::new();
-        let timing = timing(options, roles, surveys, width, &mut notices)?;
-        let [left_keys, right_keys] = key_kinds::readers(&roles.keys, surveys, options.timezone)?;
+        let timing = timing(options, join_columns, surveys, width, &mut notices)?;
+        let [left_keys, right_keys] =
+            key_kinds::readers(&join_columns.keys, surveys, options.timezone)?;
         let right_clocks: Vec<_> = [&timing.known].into_iter().chain(&timing.event).collect();
         let left_payload =
             Payload::new(left_survey, &layout.left, &[&timing.at], is_typed, &mut notices);
@@ -104,9 +105,9 @@ impl<'a> Plan<'a> {
         let right_size =
             PartSize { bytes, text_bytes: bytes.div_ceil(4).min(8 << 20), rows: 1 << 21 };
         let left_size = left_part_size(options, right_size, right_payload.size().row_bytes());
-        let left = Left::new(left_keys, roles.at, left_payload, left_size, layout, options);
+        let left = Left::new(left_keys, join_columns.at, left_payload, left_size, layout, options);
         let as_of = AsOfPlan { timing, findings: Arc::default() };
-        let times = RightTimeColumns { known: roles.known, event: roles.event };
+        let times = RightTimeColumns { known: join_columns.known, event: join_columns.event };
         let right = Right::new(&as_of, right_keys, times, right_payload, right_size);
         let columns = layout.arrange(left.output_columns(), right.payload.output_columns());
         Ok(Self { options, as_of, left, right, columns, notices })
@@ -178,16 +179,16 @@ fn left_part_size(options: &JoinOptions, size: PartSize, right_row_bytes: usize)
 /// Plans how the time columns that the options name are read and compared.
 fn timing(
     options: &JoinOptions,
-    roles: &Roles,
+    join_columns: &JoinColumns,
     [left, right]: &[Survey<'_>; 2],
     width: TickWidth,
     notices: &mut Vec<Message>,
 ) -> Result<Timing> {
     let of_right = |column| TimeColumn::surveyed(right, column, options.right.epoch);
     let columns = TimeColumns {
-        at: TimeColumn::surveyed(left, roles.at, options.left.epoch)?,
-        known: of_right(roles.known)?,
-        event: roles.event.map(of_right).transpose()?,
+        at: TimeColumn::surveyed(left, join_columns.at, options.left.epoch)?,
+        known: of_right(join_columns.known)?,
+        event: join_columns.event.map(of_right).transpose()?,
     };
     let JoinOptions { direction, strict, delay, within, max_age, timezone, .. } = *options;
     let wait = Wait { delay, zones: timezone.map(|zone| [zone; 2]), ..Wait::default() };

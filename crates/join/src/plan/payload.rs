@@ -30,8 +30,12 @@ impl<'a> Payload<'a> {
         notices: &mut Vec<Message>,
     ) -> Self {
         let table = survey.table();
-        let (columns, outputs, conversions) = Default::default();
-        let mut payload = Self { table, columns, outputs, conversions };
+        let mut payload = Self {
+            table,
+            columns: Default::default(),
+            outputs: Default::default(),
+            conversions: Default::default(),
+        };
         for (index, name) in named {
             let column = &table.columns()[*index];
             let mut data_type = column.data_type.clone();

@@ -12,7 +12,7 @@ use thence_runtime::{Workers, batch_bytes, then};
 
 use super::{Matched, Matcher, Matches, Sides};
 use crate::Counts;
-use crate::indexed::{INDEX_BYTES, Indexed, picks};
+use crate::indexed::{INDEX_BYTES, Indexed, match_indices};
 
 /// The right side may have this many rows however small the left is. One thread builds the index,
 /// and searching it misses the cache once it is large.
@@ -69,10 +69,14 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
         let _held_with_the_index = &memory;
         let rows = shared.sides.read_left::<T>(&part)?;
         let mut counts = Counts { left: rows.counts, ..Counts::default() };
-        let left = (&rows.keys, At(&rows.at));
-        let matches = indexed.probe(&shared.rule, left, rows.valid.as_ref(), &mut counts);
+        let matches =
+            indexed.probe(&shared.rule, &rows.keys, At(&rows.at), rows.valid.as_ref(), &mut counts);
         shared.context.progress.advance(matches.len());
         shared.count(counts);
-        Ok(Matched { part, matched_rows: matched_rows.clone(), picks: picks(matches) })
+        Ok(Matched {
+            part,
+            matched_rows: matched_rows.clone(),
+            row_indices: match_indices(matches),
+        })
     })))
 }

@@ -16,7 +16,7 @@ use thence_runtime::{Reservation, Workers, batch_bytes, ready, then};
 
 use super::{LeftRows, Matched, Matcher, Matches, Sides};
 use crate::arrays::is_valid;
-use crate::indexed::{UNMATCHED, forget_invalid, picks};
+use crate::indexed::{UNMATCHED, forget_invalid, match_indices};
 use crate::right_rows::RightTimes;
 use crate::{Counts, RightPart};
 
@@ -45,8 +45,9 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     let mut merger = Some(Merger::<T, _, S>::new(matcher.clone(), rights));
     let mut matched = std::iter::from_fn(move || match lefts.next() {
         Some(next) => Some(next.and_then(|(rows, part)| {
-            let (matched_rows, picks) = merger.as_mut().expect("it is taken last").advance(rows)?;
-            Ok(Matched { part, matched_rows, picks })
+            let (matched_rows, row_indices) =
+                merger.as_mut().expect("it is taken last").advance(rows)?;
+            Ok(Matched { part, matched_rows, row_indices })
         })),
         None => merger.take()?.finish().err().map(Err),
     });
@@ -111,7 +112,6 @@ struct Gathered {
 
 impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> Merger<'a, T, R, S> {
     fn new(matcher: Arc<Matcher<'a, S>>, rights: R) -> Self {
-        let (batches, table, sweep, unmatched, counts) = Default::default();
         let current = None;
         let memory = matcher.context.pool.resources.reservation();
         let last_at = None;
@@ -120,13 +120,13 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
             matcher,
             rights,
             current,
-            batches,
-            table,
-            sweep,
-            unmatched,
+            batches: Default::default(),
+            table: Default::default(),
+            sweep: Default::default(),
+            unmatched: Default::default(),
             last_at,
             last_usable,
-            counts,
+            counts: Default::default(),
             memory,
             gave_up: false,
         }
@@ -172,12 +172,12 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
         {
             self.unmatched[id as usize] += 1;
         }
-        let picks = picks(matches);
-        self.counts.matched += (picks.len() - picks.null_count()) as u64;
+        let row_indices = match_indices(matches);
+        self.counts.matched += (row_indices.len() - row_indices.null_count()) as u64;
         self.counts.left += rows.counts;
         self.matcher.context.progress.advance(ids.len());
         self.check()?;
-        Ok((self.matched_rows(gathered)?, picks))
+        Ok((self.matched_rows(gathered)?, row_indices))
     }
 
     fn check(&self) -> Result<()> {

@@ -59,7 +59,7 @@ pub struct LeftRows<T: Tick> {
 pub struct Matched<P> {
     pub part: P,
     pub matched_rows: Arc<MatchedRows>,
-    pub picks: UInt32Array,
+    pub row_indices: UInt32Array,
 }
 
 type Matches<'s, 'a, S> = Tasks<'s, 'a, Matched<<S as Sides<'a>>::Part>>;

@@ -153,9 +153,12 @@ impl Timing {
         // In a repeated hour, `at` is as early as it can be and `known` as late.
         Ok(Self {
             rule,
-            at: at.clock(left_axis, Disambiguation::Earlier, false),
-            known: known.clock(axis, Disambiguation::Later, false),
-            event: event.map(|event| event.clock(event_axis, Disambiguation::Later, true)),
+            at: at.clock(left_axis, Disambiguation::Earlier),
+            known: known.clock(axis, Disambiguation::Later),
+            event: event.map(|event| TickReader {
+                takes_periods: true,
+                ..event.clock(event_axis, Disambiguation::Later)
+            }),
             lag,
             may_be_days,
             width,
@@ -187,7 +190,7 @@ fn step(axis: Axis, setting: Setting, span: Span) -> Result<Step> {
 
 /// The numbers in a column.
 #[derive(Clone, Copy)]
-struct Numbers {
+struct NumberProfile {
     scale: u32,
     is_float: bool,
     /// Whether the numbers are text that looks like 20240131.
@@ -206,7 +209,7 @@ pub(crate) struct TimeColumn {
     unit: Unit,
     /// The zone that the column's type names, unless that is UTC.
     stated_zone: Option<Zone>,
-    numbers: Option<Numbers>,
+    numbers: Option<NumberProfile>,
     epoch: Option<Epoch>,
 }
 
@@ -227,7 +230,7 @@ impl TimeColumn {
 
     fn declared(data_type: &DataType, file: String, name: String) -> Result<Self> {
         let mut this = Self { file, name, ..Self::default() };
-        let exact = |scale| Some(Numbers { scale, is_float: false, look_like_dates: false });
+        let exact = |scale| Some(NumberProfile { scale, is_float: false, look_like_dates: false });
         match data_type {
             DataType::Null => {}
             DataType::Date32 => this.forms.dates = true,
@@ -246,7 +249,8 @@ impl TimeColumn {
             | DataType::Decimal256(_, scale) => this.numbers = exact((*scale).max(0) as u32),
             integer if integer.is_integer() => this.numbers = exact(0),
             float if float.is_floating() => {
-                this.numbers = Some(Numbers { scale: 0, is_float: true, look_like_dates: false });
+                this.numbers =
+                    Some(NumberProfile { scale: 0, is_float: true, look_like_dates: false });
             }
             other => {
                 return Err(this
@@ -270,7 +274,7 @@ impl TimeColumn {
             self.forms = Forms { dates, locals: times.locals > 0, instants: times.instants > 0 };
             self.unit = if self.forms.has_clocks() { Unit::Nano } else { Unit::Day };
         } else if numbers.count > 0 {
-            self.numbers = Some(Numbers {
+            self.numbers = Some(NumberProfile {
                 scale: numbers.decimals,
                 is_float: numbers.unbounded,
                 look_like_dates: numbers.compact_dates * 2 > numbers.count,
@@ -279,7 +283,7 @@ impl TimeColumn {
     }
 
     /// Reads the column's numbers as times on the calendar.
-    fn leave_numbers(&mut self, Numbers { scale, is_float, .. }: Numbers) {
+    fn leave_numbers(&mut self, NumberProfile { scale, is_float, .. }: NumberProfile) {
         let is_whole = scale == 0 && !is_float;
         let (form, unit) = match self.epoch {
             Some(Epoch::Unix(unit)) => (Form::Instant, if is_whole { unit } else { Unit::Nano }),
@@ -291,7 +295,7 @@ impl TimeColumn {
         self.forms.dates |= self.epoch == Some(Epoch::Excel);
     }
 
-    fn clock(&self, axis: Axis, reading: Disambiguation, takes_periods: bool) -> TickReader {
+    fn clock(&self, axis: Axis, reading: Disambiguation) -> TickReader {
         let meaning = match (self.numbers, axis, self.epoch) {
             (None, ..) => Meaning::Calendar,
             (_, Axis::Calendar { .. }, Some(epoch)) => Meaning::Epoch(epoch),
@@ -302,7 +306,16 @@ impl TimeColumn {
         let forms = self.forms;
         let spelling = self.spelling;
         let stated_zone = self.stated_zone;
-        TickReader { column, axis, meaning, forms, spelling, reading, takes_periods, stated_zone }
+        TickReader {
+            column,
+            axis,
+            meaning,
+            forms,
+            spelling,
+            reading,
+            takes_periods: false,
+            stated_zone,
+        }
     }
 
     fn describe(&self) -> String {
@@ -322,7 +335,7 @@ fn choose(
     width: TickWidth,
     notices: &mut Vec<Message>,
 ) -> Result<Axis> {
-    let numbers: Vec<Numbers> = columns.iter().filter_map(|column| column.numbers).collect();
+    let numbers: Vec<NumberProfile> = columns.iter().filter_map(|column| column.numbers).collect();
     let has_units = spans.iter().any(|span| matches!(span, Span::Calendar { .. }));
     let has_bare = spans.iter().any(|span| span.is_bare());
     let is_calendar = |c: &&mut TimeColumn| {

@@ -31,7 +31,7 @@ use thence_runtime::{
 
 use super::{LeftRows, MatchContext, Matched, Matcher, Matches, Sides};
 use crate::arrays::{ticks, ticks_array};
-use crate::indexed::{Indexed, UNMATCHED, picks};
+use crate::indexed::{Indexed, UNMATCHED, match_indices};
 use crate::{Counts, RightSchema};
 
 /// A bucket of this size is indexed and searched mostly within the cache.
@@ -48,13 +48,13 @@ struct Probes<T: Tick> {
     pub keys: Keys,
     pub at: ScalarBuffer<T>,
     /// Each row's origin: its part's index in the high 32 bits, and its row in the low 32.
-    places: ScalarBuffer<u64>,
+    origins: ScalarBuffer<u64>,
 }
 
 impl<T: Tick> Probes<T> {
     pub fn of(batch: &RecordBatch) -> Self {
-        let places = batch.column(2).as_primitive::<UInt64Type>().values().clone();
-        Self { keys: Keys::from_array(batch.column(0)), at: ticks(batch.column(1)), places }
+        let origins = batch.column(2).as_primitive::<UInt64Type>().values().clone();
+        Self { keys: Keys::from_array(batch.column(0)), at: ticks(batch.column(1)), origins }
     }
 }
 
@@ -116,7 +116,7 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
             matched_rows = right.matched_rows(&batch);
         }
         progress.advance(chosen.len());
-        Ok(Matched { part, matched_rows, picks: picks(chosen) })
+        Ok(Matched { part, matched_rows, row_indices: match_indices(chosen) })
     }))
 }
 
@@ -139,9 +139,9 @@ fn partition_rows<'a, T: Tick, S: Sides<'a>>(
     };
     let partition_left = |(index, task): (usize, Task<'a, S::Part>)| {
         let LeftRows { mut keys, at, valid, counts } = sides.read_left::<T>(&task()?)?;
-        let places = (0..at.len() as u64).map(|row| (index as u64) << 32 | row);
-        let places = Arc::new(UInt64Array::from_iter_values(places));
-        let mut batch = batch_of(vec![keys.to_array()?, ticks_array(at), places])?;
+        let origins = (0..at.len() as u64).map(|row| (index as u64) << 32 | row);
+        let origins = Arc::new(UInt64Array::from_iter_values(origins));
+        let mut batch = batch_of(vec![keys.to_array()?, ticks_array(at), origins])?;
         if let Some(valid) = valid {
             let keep = BooleanArray::from(valid.into_inner());
             (keys, batch) = (keys.filter(&keep)?, filter_record_batch(&batch, &keep)?);
@@ -226,12 +226,12 @@ impl Joiner<'_, '_> {
         counts: &mut Counts,
     ) -> Result<Scattered> {
         let Self { rule, right, .. } = self;
-        let matches = indexed.probe(rule, (&probes.keys, At(&probes.at)), None, counts);
+        let matches = indexed.probe(rule, &probes.keys, At(&probes.at), None, counts);
         let mut chosen = Vec::new();
         let mut parts = Vec::new();
         let mut rows = Vec::new();
         for (&choice, &origin) in
-            matches.iter().zip(&probes.places).filter(|(choice, _)| **choice != UNMATCHED)
+            matches.iter().zip(&probes.origins).filter(|(choice, _)| **choice != UNMATCHED)
         {
             chosen.push(choice);
             parts.push((origin >> 32) as u32);
