@@ -61,7 +61,7 @@ impl Environment {
             inputs: self.inputs.clone(),
             evaluator: Arc::new(self.clone()),
             pool: self.runner.pool.clone(),
-            rejects_bad_rows: self.runner.rejects_bad_rows,
+            rejects_bad_rows: self.runner.options.rejects_bad_rows,
             text: self.text.clone(),
             caller: self.caller.clone(),
             cut: self.cut.clone(),

@@ -7,7 +7,7 @@ use arrow::array::AsArray;
 use arrow::datatypes::DataType;
 use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, lit};
 use thence_error::{Result, Retry};
-use thence_exec::Outcome;
+use thence_exec::{KeptVersions, Outcome};
 use thence_files::input::{Format, Table};
 use thence_files::output::WriteOptions;
 use thence_functions::{BUILT_IN, MapDataFusionError};
@@ -205,9 +205,9 @@ impl Planner {
         &self,
         plan: &LogicalPlan,
         fed: &[&LogicalPlan],
-        keeps_versions: bool,
+        kept_versions: KeptVersions,
     ) -> Result<thence_exec::Piecewise> {
-        thence_exec::Piecewise::new(plan, (fed, keeps_versions), self.0.runner.clone())
+        thence_exec::Piecewise::new(plan, fed, kept_versions, self.0.runner.clone())
     }
 
     /// Takes the rows that have been rejected since the last call.

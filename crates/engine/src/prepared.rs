@@ -35,7 +35,7 @@ impl Environment {
         };
         let is_ordinary = matches!(statement.command, Command::Query(_))
             && self.runner.remote.is_none()
-            && !self.runner.rejects_bad_rows
+            && !self.runner.options.rejects_bad_rows
             && !self.inputs.is_live()
             && lock(&self.inputs.snapshots).is_empty();
         let Some(database) = self.catalog.database.as_ref().filter(|_| is_ordinary) else {

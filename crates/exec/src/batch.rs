@@ -36,19 +36,19 @@ pub enum Column<'a> {
 /// Where in a file the rows came from, so that an error can name its line.
 #[derive(Clone)]
 pub struct Lineage<'a> {
-    pub part: Arc<dyn Places + 'a>,
+    pub part: Arc<dyn RowLocator + 'a>,
     /// Each row's index in the part, or `None` if the batch has all the part's rows.
     pub rows: Option<UInt32Array>,
 }
 
 /// A source of rows that can say where each row was read.
-pub trait Places: Send + Sync {
+pub trait RowLocator: Send + Sync {
     fn locate_row_error(&self, fault: Fault) -> Error;
     /// A row as it was written, if it is text.
     fn text(&self, row: usize) -> Option<&str>;
 }
 
-impl Places for Part<'_> {
+impl RowLocator for Part<'_> {
     fn locate_row_error(&self, fault: Fault) -> Error {
         Part::locate_row_error(self, fault)
     }

@@ -21,7 +21,7 @@ pub struct QueryContext {
     pub share: Resources,
     /// The width of the ticks of as-of joins.
     pub tick_width: TickWidth,
-    /// See [`crate::Runner::may_retry`].
+    /// See [`crate::RunOptions::may_retry`].
     pub may_retry: bool,
     pub(super) rejects_bad_rows: bool,
     pub rejected: Arc<Mutex<Rejected>>,

@@ -7,7 +7,7 @@ use thence_error::Result;
 use thence_functions::tidy;
 use thence_runtime::then;
 
-use crate::{Batch, Compiler, Outcome, Runner};
+use crate::{Batch, Compiler, ExplainDetail, Outcome, Runner};
 
 /// `EXPLAIN`: lists the operators, outermost first. With `analyze` it runs them, and counts each
 /// one's rows.
@@ -28,8 +28,9 @@ pub fn explain(plan: &LogicalPlan, runner: &Runner, analyze: bool) -> Result<Out
         );
         footer += &format!("{seconds:.3} s, {spilled} MB spilled\n");
     }
+    let detail = if analyze { ExplainDetail::RowCounts } else { ExplainDetail::Labels };
     Ok(Outcome {
-        text: Some([tidy(&root.explain(0, analyze)), footer].concat()),
+        text: Some([tidy(&root.explain(0, detail)), footer].concat()),
         notices: root.all().into_iter().flat_map(|node| node.operator.notices()).collect(),
         ..Outcome::default()
     })

@@ -69,9 +69,22 @@ impl Group {
         keys::whole(&batch.arrays(self.keys.iter().copied())?, batch.rows)
     }
 
-    pub fn prepare(&self, batch: &Batch<'_>, is_numbered: bool) -> Result<GroupedBatch> {
+    pub fn prepare(&self, batch: &Batch<'_>) -> Result<GroupedBatch> {
+        self.prepare_with(batch, None)
+    }
+
+    /// Prepares a batch whose last column is its row numbers, and keeps each group's first number.
+    fn prepare_numbered(&self, batch: &Batch<'_>) -> Result<GroupedBatch> {
+        self.prepare_with(batch, Some(batch.columns.len() - 1))
+    }
+
+    fn prepare_with(
+        &self,
+        batch: &Batch<'_>,
+        number_column: Option<usize>,
+    ) -> Result<GroupedBatch> {
         let (row_groups, heads) = keys::distinct(batch, &self.keys, None)?;
-        let columns = self.keys.iter().copied().chain(is_numbered.then(|| batch.columns.len() - 1));
+        let columns = self.keys.iter().copied().chain(number_column);
         let firsts = columns.map(|column| batch.columns[column].clone()).collect();
         let firsts =
             Batch { rows: batch.rows, columns: firsts, lineage: None }.take(&heads)?.record()?;
@@ -103,7 +116,7 @@ impl Group {
         state: &[RecordBatch],
         types: impl IntoIterator<Item = &'t DataType>,
     ) -> Result<Groups> {
-        let mut groups = self.start(true)?;
+        let mut groups = self.start_resumable()?;
         if let [firsts, rest @ ..] = state {
             let firsts = &crate::with_types(firsts, types)?;
             groups.ids.intern(&keys::whole(firsts.columns(), firsts.num_rows())?);
@@ -118,13 +131,18 @@ impl Group {
         Ok(groups)
     }
 
-    pub fn start(&self, is_resumable: bool) -> Result<Groups> {
+    /// Starts with no groups, in a form whose state can be saved.
+    pub fn start_resumable(&self) -> Result<Groups> {
+        self.start(AccumulationMode { is_resumable: true, ..AccumulationMode::default() })
+    }
+
+    /// Starts with no groups. Each aggregate says for itself whether it is distinct.
+    fn start(&self, mode: AccumulationMode) -> Result<Groups> {
         let accumulations = self
             .aggregates
             .iter()
             .map(|aggregate| {
-                aggregate
-                    .start(AccumulationMode { is_distinct: aggregate.is_distinct, is_resumable })
+                aggregate.start(AccumulationMode { is_distinct: aggregate.is_distinct, ..mode })
             })
             .collect::<Result<_>>()?;
         Ok(Groups {
@@ -153,9 +171,9 @@ impl Group {
         let buckets =
             spool::partition_rows(batches, |batch| self.whole_keys(batch), count, round, query)?;
         let group = |bucket| {
-            let mut groups = self.start(false)?;
+            let mut groups = self.start(AccumulationMode::default())?;
             for batch in buckets.read(bucket, limit / 8) {
-                if !groups.add(self.prepare(&batch?.into(), true)?, limit)? {
+                if !groups.add(self.prepare_numbered(&batch?.into())?, limit)? {
                     return Ok(Some(bucket));
                 }
             }
@@ -168,7 +186,7 @@ impl Group {
         for bucket in large {
             if spool::has_one_key(&buckets, bucket, |batch| self.whole_keys(batch))? {
                 let first = buckets.read(bucket, 0).next().expect("a large bucket has rows")?;
-                let first = self.prepare(&first.slice(0, 1).into(), true)?.firsts;
+                let first = self.prepare_numbered(&first.slice(0, 1).into())?.firsts;
                 sorter.push(batch_of(
                     [first.columns(), &self.of_one(&buckets, bucket, query)?].concat(),
                 )?)?;
@@ -303,11 +321,11 @@ impl Operator for Group {
             node.set_note("partitioned");
             return self.spill(&node.inputs[0], cx);
         }
-        let mut groups = self.start(false)?;
+        let mut groups = self.start(AccumulationMode::default())?;
         let mut memory = cx.query.pool.resources.reservation();
         for prepared in
             cx.workers.run(then(node.inputs[0].scan(cx.with_batches(BatchSize::Small))?, |batch| {
-                self.prepare(&batch, false)
+                self.prepare(&batch)
             }))
         {
             if !groups.add(prepared?, cx.query.table_bytes().min(MAX_BYTES))?

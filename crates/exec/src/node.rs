@@ -74,6 +74,14 @@ impl Output {
     }
 }
 
+/// What `EXPLAIN` shows of each node.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ExplainDetail {
+    Labels,
+    /// Each label, with the rows and the strategy of the last run.
+    RowCounts,
+}
+
 /// An operator with its inputs and its output columns.
 pub struct Node {
     pub operator: Box<dyn Operator>,
@@ -160,7 +168,7 @@ impl Node {
         nodes
     }
 
-    pub fn explain(&self, depth: usize, with_counts: bool) -> String {
+    pub fn explain(&self, depth: usize, detail: ExplainDetail) -> String {
         let mut text = String::new();
         if !self.label.is_empty() {
             let rows = self.rows.load(Ordering::Relaxed);
@@ -176,11 +184,11 @@ impl Node {
                 "{}{}{}\n",
                 "  ".repeat(depth),
                 self.label,
-                if with_counts { &counts } else { "" }
+                if detail == ExplainDetail::RowCounts { &counts } else { "" }
             );
         }
         let depth = depth + usize::from(!text.is_empty());
-        text.extend(self.inputs.iter().map(|input| input.explain(depth, with_counts)));
+        text.extend(self.inputs.iter().map(|input| input.explain(depth, detail)));
         text
     }
 }

@@ -9,39 +9,40 @@ use thence_runtime::then;
 
 use crate::feed::Feed;
 use crate::join::Join;
-use crate::{Batch, Compiler, Node, QueryContext, Runner};
+use crate::{Batch, Compiler, KeptVersions, Node, QueryContext, Runner};
 
 /// A compiled plan in which some inputs are feeds.
 pub struct Piecewise {
     pub root: Node,
-    pub job: QueryContext,
+    pub query: QueryContext,
     runner: Arc<Runner>,
     feeds: Vec<Feed>,
 }
 
 impl Piecewise {
     /// Compiles `plan`. `fed` are the nodes within it, compared by address, whose rows the caller
-    /// brings. With `keeps_versions`, an as-of join is a [`Join`]. If only the left side of a join
-    /// is fed, its right side is read now.
+    /// brings. With [`KeptVersions::All`], an as-of join is a [`Join`]. If only the left side of a
+    /// join is fed, its right side is read now.
     pub fn new(
         plan: &LogicalPlan,
-        (fed, keeps_versions): (&[&LogicalPlan], bool),
+        fed: &[&LogicalPlan],
+        kept_versions: KeptVersions,
         runner: Arc<Runner>,
     ) -> Result<Self> {
         let feeds: Vec<Feed> = fed.iter().map(|_| Feed::default()).collect();
         let root = Compiler::new(&runner, None)
-            .fed(fed.iter().copied().zip(feeds.clone()), keeps_versions)
+            .fed(fed.iter().copied().zip(feeds.clone()), kept_versions)
             .compile(plan)?;
-        let job = QueryContext {
+        let query = QueryContext {
             rejected: runner.rejected.clone(),
             ..runner.context(&root, thence_join::TickWidth::Narrow)
         };
-        let piecewise = Self { root, job, runner, feeds };
+        let piecewise = Self { root, query, runner, feeds };
         if let Some(join) = piecewise.root.operator::<Join>().filter(|_| fed.len() == 1) {
             join.load(
                 piecewise.collect(&piecewise.root.inputs[1])?,
                 &piecewise.root,
-                &piecewise.job,
+                &piecewise.query,
             )?;
         }
         Ok(piecewise)

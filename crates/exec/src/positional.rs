@@ -11,13 +11,13 @@ use crate::{Batch, Node};
 pub struct Positional;
 
 /// One side's rows, to be taken any number at a time.
-struct RowCursor<'a, I> {
+struct SideCursor<'a, I> {
     node: &'a Node,
     batches: I,
     current: Batch<'a>,
 }
 
-impl<'a, I: Iterator<Item = Result<Batch<'a>>>> RowCursor<'a, I> {
+impl<'a, I: Iterator<Item = Result<Batch<'a>>>> SideCursor<'a, I> {
     /// How many rows are at hand, or `None` at the end.
     fn fill(&mut self) -> Result<Option<usize>> {
         while self.current.rows == 0 {
@@ -46,7 +46,7 @@ impl Operator for Positional {
             let decoded = |batch: Batch<'a>| {
                 Ok(Batch { lineage: batch.lineage.clone(), ..batch.record()?.into() })
             };
-            Ok(RowCursor {
+            Ok(SideCursor {
                 node,
                 batches: cx.workers.run(then(node.scan(cx)?, decoded)),
                 current: Batch::new(Vec::new(), 0),

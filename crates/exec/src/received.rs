@@ -21,14 +21,14 @@ use crate::{Batch, Column, Node, QueryContext};
 
 /// A task's report to the client.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Said {
+pub struct TaskReport {
     pub notices: Vec<Message>,
     pub tallies: BTreeMap<String, BTreeMap<usize, Tally>>,
     /// The rows in its part of the output.
     pub written: u64,
 }
 
-impl Said {
+impl TaskReport {
     pub fn sum(reports: Vec<Self>) -> Self {
         let mut sum = Self::default();
         for Self { notices, tallies, written } in reports {
@@ -170,13 +170,15 @@ impl Operator for Arc<Received> {
     fn notices(&self) -> Vec<Message> {
         self.delivery
             .iter()
-            .flat_map(|delivery| Said::sum(delivery.heard().unwrap_or_default()).into_notices())
+            .flat_map(|delivery| {
+                TaskReport::sum(delivery.heard().unwrap_or_default()).into_notices()
+            })
             .collect()
     }
 }
 
 impl QueryContext {
-    pub(super) fn report(&self, notices: Vec<Message>) -> Said {
-        Said { notices, tallies: lock(&self.tallies).clone(), written: 0 }
+    pub(super) fn report(&self, notices: Vec<Message>) -> TaskReport {
+        TaskReport { notices, tallies: lock(&self.tallies).clone(), written: 0 }
     }
 }

@@ -26,15 +26,26 @@ pub trait RemoteRunner: std::any::Any + Send + Sync {
     fn first_column(&self, plan: &LogicalPlan, runner: &Runner) -> Result<ArrayRef>;
 }
 
-/// What the queries of one statement run on.
-pub struct Runner {
-    pub pool: Arc<Pool>,
-    pub progress: Arc<Progress>,
+/// What a run does about rows that fail and assumptions that may.
+#[derive(Clone, Copy)]
+pub struct RunOptions {
     /// Whether a row that fails is collected as a rejected row, instead of stopping the job.
     pub rejects_bad_rows: bool,
     /// Whether a plan may speculate, and give rows that turn out wrong. If not, a plan that starts
     /// again gives the same rows.
     pub may_retry: bool,
+}
+
+impl RunOptions {
+    /// A row that fails stops the query, and a plan may speculate.
+    pub const STRICT: Self = Self { rejects_bad_rows: false, may_retry: true };
+}
+
+/// What the queries of one statement run on.
+pub struct Runner {
+    pub pool: Arc<Pool>,
+    pub progress: Arc<Progress>,
+    pub options: RunOptions,
     pub(crate) rejected: Arc<Mutex<Rejected>>,
     pub retries: RetryLog,
     /// The cluster that runs the queries that planning needs, if this runner does not.
@@ -42,17 +53,11 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn new(
-        pool: Arc<Pool>,
-        progress: Arc<Progress>,
-        rejects_bad_rows: bool,
-        may_retry: bool,
-    ) -> Self {
+    pub fn new(pool: Arc<Pool>, progress: Arc<Progress>, options: RunOptions) -> Self {
         Self {
             pool,
             progress,
-            rejects_bad_rows,
-            may_retry,
+            options,
             rejected: Arc::default(),
             retries: RetryLog::default(),
             remote: None,
@@ -61,7 +66,7 @@ impl Runner {
 
     /// Returns a runner with the same settings that sends nothing to a cluster.
     pub fn local(&self) -> Self {
-        Self::new(self.pool.clone(), self.progress.clone(), self.rejects_bad_rows, self.may_retry)
+        Self::new(self.pool.clone(), self.progress.clone(), self.options)
     }
 
     pub fn with_remote(&self, remote: Arc<dyn RemoteRunner>) -> Self {
@@ -70,7 +75,7 @@ impl Runner {
 
     /// Returns a runner on the same pool, on which a row that fails stops the query.
     pub fn strict(&self) -> Self {
-        Self::new(self.pool.clone(), self.progress.clone(), false, true)
+        Self::new(self.pool.clone(), self.progress.clone(), RunOptions::STRICT)
     }
 
     pub fn take_rejected(&self) -> Rejected {
@@ -92,8 +97,8 @@ impl Runner {
             spill_budget: SpillBudget::of(whole),
             share: share(whole, holders),
             tick_width,
-            may_retry: self.may_retry,
-            rejects_bad_rows: self.rejects_bad_rows,
+            may_retry: self.options.may_retry,
+            rejects_bad_rows: self.options.rejects_bad_rows,
             rejected: Arc::default(),
             tallies: Mutex::default(),
         }

@@ -12,14 +12,14 @@ use thence_runtime::then;
 use crate::batch::{Column, same};
 use crate::context::BatchSize;
 use crate::node::Output;
-use crate::{Batch, Compiler, Node, Outcome, QueryContext, Runner, Said};
+use crate::{Batch, Compiler, Node, Outcome, QueryContext, Runner, TaskReport};
 
 pub(super) fn compiled(
     plan: &LogicalPlan,
     runner: &Runner,
     options: &WriteOptions,
 ) -> Result<Node> {
-    let copies = (options.format == OutputFormat::Parquet && !runner.rejects_bad_rows)
+    let copies = (options.format == OutputFormat::Parquet && !runner.options.rejects_bad_rows)
         .then_some(options.compression);
     Compiler::new(runner, copies).compile(plan)
 }
@@ -65,7 +65,7 @@ pub(super) fn write_node(
     })
 }
 
-fn report(root: &Node, query: &QueryContext) -> Said {
+fn report(root: &Node, query: &QueryContext) -> TaskReport {
     query.report(
         root.all()
             .into_iter()
@@ -86,7 +86,7 @@ pub fn partition_rows<T: Send>(
     runner: &Runner,
     work: &(impl Fn(Batch<'_>, &[usize]) -> Result<T> + Sync),
     mut take: impl FnMut(Option<T>) -> Result<()>,
-) -> Result<Said> {
+) -> Result<TaskReport> {
     let compiler = Compiler::new(runner, None);
     let (root, columns) = compiler.with_columns(compiler.compile(plan)?, plan.schema(), keys)?;
     let ((), query) = runner.run(&root, |root, cx| {

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, StringArray, UInt32Array};
 use arrow::compute::take;
 use thence_error::{Error, Position, Result};
-use thence_exec::Places;
+use thence_exec::RowLocator;
 use thence_files::Fault;
 use thence_files::output::to_text;
 
@@ -100,7 +100,7 @@ impl Trace {
     }
 }
 
-impl Places for Trace {
+impl RowLocator for Trace {
     fn locate_row_error(&self, Fault { row, error }: Fault) -> Error {
         match &self.origin {
             Some(origin) => error.in_file(&origin.file).at(origin.position(self.origin_index(row))),

@@ -12,7 +12,7 @@ use arrow::array::AsArray;
 use datafusion_common::DFSchema;
 use datafusion_expr::{Expr, ExprSchemable, JoinType, LogicalPlan};
 use thence_error::{Error, ErrorKind, Result};
-use thence_exec::Places;
+use thence_exec::RowLocator;
 use thence_files::Fault;
 use thence_files::input::Share;
 use thence_files::output::to_text;

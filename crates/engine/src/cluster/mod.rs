@@ -22,7 +22,7 @@ use datafusion_common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion_expr::{LogicalPlan, Projection};
 use thence_error::{Error, ErrorKind, Result, lock};
 use thence_exchange::{Arrival, Cluster, Delivery, JobSpec, Work};
-use thence_exec::{Outcome, PassthroughColumns, Received, Runner, Said};
+use thence_exec::{ExplainDetail, Outcome, PassthroughColumns, Received, Runner, TaskReport};
 use thence_files::output::{OutputFolder, WriteOptions};
 use thence_functions::{MapDataFusionError, external};
 use thence_plan::inputs::Inputs;
@@ -193,10 +193,10 @@ pub fn write(plan: &LogicalPlan, runner: &Runner, output: &WriteOptions) -> Resu
         None,
     )?;
     let Some(parts) = parts else { return thence_exec::write(&result, &runner.local(), output) };
-    let said = Said::sum(delivery.said()?);
+    let report = TaskReport::sum(delivery.said()?);
     parts.commit().map(|()| Outcome {
-        rows: Some(said.written),
-        notices: said.into_notices(),
+        rows: Some(report.written),
+        notices: report.into_notices(),
         ..Outcome::default()
     })
 }
@@ -228,7 +228,7 @@ pub fn explain(plan: &LogicalPlan, runner: &Runner, analyze: bool) -> Result<Out
         text += &format!("Stage {number}: {} task(s), {}\n", stage.tasks, stage.distribution);
         text += &thence_exec::Compiler::new(&runner.local(), None)
             .compile(&stage.plan)?
-            .explain(1, false);
+            .explain(1, ExplainDetail::Labels);
         for note in delivery.notes.all().iter().filter(|note| note.stage == number) {
             text += &format!(
                 "  [task {} on {}: {:.3} s, {} rows and {} bytes sent]\n",

@@ -8,7 +8,7 @@ use chrono::DateTime;
 use datafusion_expr::LogicalPlan;
 use thence_error::{Error, ErrorCode, ErrorKind, Result, lock};
 use thence_exchange::{Inbox, Outbox, RowIndices, Task, check_same, from_json};
-use thence_exec::{Batch, KeyColumns, Runner, Said};
+use thence_exec::{Batch, KeyColumns, RunOptions, Runner, TaskReport};
 use thence_files::input::Extent;
 use thence_plan::logical;
 
@@ -70,15 +70,15 @@ pub(super) fn run(task: &Task<'_>) -> Result<()> {
     for ((_, received), shuffle_reader) in stage.inputs.iter().zip(&task.shuffle_readers) {
         received.fill(Inbox::new(shuffle_reader.clone(), &outbox.notes)?);
     }
-    let runner = Runner::new(task.pool.clone(), Arc::default(), false, true);
+    let runner = Runner::new(task.pool.clone(), Arc::default(), RunOptions::STRICT);
     let partitioner = outbox.partitioner;
     if let Some((staging, output)) = spec.parts.as_ref().filter(|_| is_last) {
         let outcome =
             thence_exec::write(&stage.plan, &runner, &output.part(staging, task.share.index))?;
-        return outbox.finish(&Said {
+        return outbox.finish(&TaskReport {
             written: outcome.rows.unwrap_or(0),
             notices: outcome.notices,
-            ..Said::default()
+            ..TaskReport::default()
         });
     }
     let width = stage.plan.schema().fields().len();
@@ -115,12 +115,12 @@ pub(super) fn run(task: &Task<'_>) -> Result<()> {
             }
         }
     };
-    let said =
+    let report =
         thence_exec::partition_rows(&stage.plan, keys, &runner, &partition_rows, |partitioned| {
             match partitioned {
                 Some(partitioned) => outbox.put(partitioned),
                 None => outbox.begin(),
             }
         })?;
-    outbox.finish(&said)
+    outbox.finish(&report)
 }

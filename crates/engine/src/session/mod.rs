@@ -12,7 +12,7 @@ use chrono::DateTime;
 use datafusion_expr::LogicalPlan;
 use sqlparser::ast::Ident;
 use thence_error::{Message, Result};
-use thence_exec::{Outcome, Rejects, Runner};
+use thence_exec::{Outcome, Rejects, RunOptions, Runner};
 use thence_files::input::Extent;
 use thence_files::output::WriteOptions;
 use thence_functions::Caller;
@@ -283,9 +283,11 @@ impl Session {
         let mut runner = Runner::new(
             self.pool.clone(),
             self.progress.clone(),
-            self.rejects.is_some()
-                || self.live.as_ref().is_some_and(|(_, rejects_bad_rows)| *rejects_bad_rows),
-            !self.streams,
+            RunOptions {
+                rejects_bad_rows: self.rejects.is_some()
+                    || self.live.as_ref().is_some_and(|(_, rejects_bad_rows)| *rejects_bad_rows),
+                may_retry: !self.streams,
+            },
         );
         let mut catalog = self.resolved.clone().map_or_else(|| self.catalog.resolved(), Ok)?;
         let inputs = Arc::new(Inputs::new(

@@ -11,7 +11,7 @@ use thence_functions::MapDataFusionError;
 use thence_plan::logical;
 use thence_plan::logical::KeyPair;
 
-use super::{Compiler, texts, unsupported, watch_known};
+use super::{Compiler, KeptVersions, texts, unsupported, watch_known};
 use crate::Node;
 use crate::asof::{AsOf, AsOfWatch, Coverage, KnownTimeScan, MidnightCheck, Times};
 use crate::join::{Join, Versions};
@@ -192,7 +192,7 @@ impl Compiler<'_> {
         };
         let label = std::fmt::from_fn(|f| join.fmt_for_explain(f)).to_string();
 
-        if self.keeps_versions
+        if self.kept_versions == KeptVersions::All
             || join.condition.is_some()
             || join.events.len() > 1
             || !deletions.is_empty()

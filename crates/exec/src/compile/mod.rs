@@ -51,10 +51,17 @@ pub struct Compiler<'e> {
     recursions: RefCell<Vec<(String, LastRound)>>,
     /// The plan nodes whose rows the caller supplies.
     feeds: Vec<(&'e LogicalPlan, Feed)>,
-    /// Whether every as-of join keeps all versions of its right rows.
-    keeps_versions: bool,
+    kept_versions: KeptVersions,
     /// Whether a `LIMIT` may stop the node that is being compiled before its last row.
     stops_early: Cell<bool>,
+}
+
+/// Which versions of its right rows an as-of join keeps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum KeptVersions {
+    /// All of them only if the join's condition, ranking or deletions need them.
+    AsNeeded,
+    All,
 }
 
 /// Which columns of a plan's result will be read, and at most how many rows.
@@ -94,7 +101,7 @@ impl<'e> Compiler<'e> {
             copies,
             recursions: RefCell::default(),
             feeds: Vec::new(),
-            keeps_versions: false,
+            kept_versions: KeptVersions::AsNeeded,
             stops_early: Cell::new(false),
         }
     }
@@ -102,9 +109,9 @@ impl<'e> Compiler<'e> {
     pub fn fed(
         self,
         feeds: impl Iterator<Item = (&'e LogicalPlan, Feed)>,
-        keeps_versions: bool,
+        kept_versions: KeptVersions,
     ) -> Self {
-        Self { feeds: feeds.collect(), keeps_versions, ..self }
+        Self { feeds: feeds.collect(), kept_versions, ..self }
     }
 
     pub fn compile(&self, plan: &LogicalPlan) -> Result<Node> {
@@ -161,7 +168,8 @@ impl<'e> Compiler<'e> {
                     picked.push(expr.column.unwrap_or(width + computed.len()));
                     computed.extend(expr.column.is_none().then_some(expr));
                 }
-                let rows = if self.runner.rejects_bad_rows { usize::MAX } else { demand.rows };
+                let rows =
+                    if self.runner.options.rejects_bad_rows { usize::MAX } else { demand.rows };
                 let label =
                     computed.iter().map(|expr| expr.text.as_str()).collect::<Vec<_>>().join(", ");
                 let label = if computed.is_empty() { label } else { format!("Compute: {label}") };

@@ -14,7 +14,7 @@ use thence_plan::logical;
 use thence_runtime::{Pool, then};
 
 use super::Compiler;
-use crate::{Batch, Runner};
+use crate::{Batch, RunOptions, Runner};
 
 /// Runs a plan, and returns the first column of its first `max_rows` rows.
 pub fn column(plan: &LogicalPlan, runner: &Runner, max_rows: usize) -> Result<ArrayRef> {
@@ -62,7 +62,11 @@ pub fn watch_known(
 ) -> Result<()> {
     let times = LogicalPlanBuilder::from(rows.clone()).project([known.clone()]).map_df_err()?;
     // A row that cannot be read is for the query itself to report.
-    let runner = Runner::new(pool.clone(), Arc::default(), true, true);
+    let runner = Runner::new(
+        pool.clone(),
+        Arc::default(),
+        RunOptions { rejects_bad_rows: true, may_retry: true },
+    );
     let times = logical::optimize(times.build().map_df_err()?)?;
     let root = Compiler::new(&runner, None).compile(&times)?;
     let watch = runner.feed(&root, |batches| {

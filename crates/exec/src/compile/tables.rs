@@ -74,7 +74,7 @@ impl Compiler<'_> {
         let exprs = plan.group_expr.iter().chain(&plan.aggr_expr).cloned().collect();
         let is_plain = |exprs: &Vec<Expr>| {
             self.feeds.is_empty()
-                && !self.runner.rejects_bad_rows
+                && !self.runner.options.rejects_bad_rows
                 && !exprs.iter().any(Expr::is_volatile)
         };
         let Some((mut keys, reading)) =

@@ -70,7 +70,7 @@ type Joined<'a> = (Batch<'a>, Vec<u32>, UInt32Array);
 
 /// Whether a table has the last of the right rows that a left batch will meet.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum RightRows {
+enum TablePosition {
     Last,
     MoreFollow,
 }
@@ -137,7 +137,7 @@ impl Join {
 
     fn once<'a>(&self, table: &JoinTable, facts: &Facts, left: Batch<'a>) -> Result<Batch<'a>> {
         let matched = &mut vec![false; left.rows];
-        Ok(self.probe(table, left, matched, RightRows::Last, facts)?.0)
+        Ok(self.probe(table, left, matched, TablePosition::Last, facts)?.0)
     }
 
     /// Records in `facts` what `NOT IN` needs to know of a right batch.
@@ -159,11 +159,11 @@ impl Join {
         table: &JoinTable,
         left: Batch<'a>,
         matched: &mut [bool],
-        right_rows: RightRows,
+        position: TablePosition,
         facts: &Facts,
     ) -> Result<Joined<'a>> {
         let keys = self.keys[0].read(&left)?;
-        let is_last = right_rows == RightRows::Last;
+        let is_last = position == TablePosition::Last;
         let (mut lefts, rights) = table.pairs(self, &left, &keys)?;
         lefts.iter().for_each(|&row| matched[row as usize] = true);
         if self.is_null_aware && facts.has_rows.load(Ordering::Relaxed) {
@@ -254,7 +254,7 @@ impl Join {
         let shared = table.clone();
         let joined = then(lefts, move |left: Batch<'a>| {
             let matched = &mut vec![false; left.rows];
-            Ok(self.probe(&shared, left, matched, RightRows::Last, &facts)?.0)
+            Ok(self.probe(&shared, left, matched, TablePosition::Last, &facts)?.0)
         });
         if !self.keeps_right() {
             return Ok(joined);
@@ -350,13 +350,13 @@ impl Join {
                     let left = left.slice(rows.clone())?;
                     let matched_slice = rest.split_off_mut(..rows.len()).expect("one for each row");
                     let numbers = left.array(left.columns.len() - 1)?;
-                    let right_rows = if index + 1 >= pieces.len() {
-                        RightRows::Last
+                    let position = if index + 1 >= pieces.len() {
+                        TablePosition::Last
                     } else {
-                        RightRows::MoreFollow
+                        TablePosition::MoreFollow
                     };
                     let (batch, lefts, rights) =
-                        self.probe(&table, left, matched_slice, right_rows, facts)?;
+                        self.probe(&table, left, matched_slice, position, facts)?;
                     push(
                         batch,
                         [take(&numbers, &UInt32Array::from(lefts), None)?, right_numbers(&rights)?],

@@ -74,16 +74,14 @@ impl StreamAggregate {
                 .clone()
                 .take(&vec![0].into())?
                 .arrays(group_of(&self.plan).keys.iter().copied())?;
-            self.panes
-                .insert(time, Pane { first: record(first, 1)?, groups: self.within.start(true)? });
+            self.panes.insert(
+                time,
+                Pane { first: record(first, 1)?, groups: self.within.start_resumable()? },
+            );
         }
         let limit = cx.memory / self.panes.len().min(MANY_PANES);
         let groups = &mut self.panes.get_mut(&time).expect("it was added above").groups;
-        if groups.add(self.within.prepare(&rows, false)?, limit)? {
-            Ok(())
-        } else {
-            Err(too_many(cx))
-        }
+        if groups.add(self.within.prepare(&rows)?, limit)? { Ok(()) } else { Err(too_many(cx)) }
     }
 
     /// Adds each row to its pane. Returns any groups that both began and closed here.
@@ -114,8 +112,8 @@ impl StreamAggregate {
             return Ok(None);
         }
         let whole = group_of(&self.plan);
-        let mut groups = whole.start(true)?;
-        groups.add(whole.prepare(&batch.take(&passing.into())?, false)?, usize::MAX)?;
+        let mut groups = whole.start_resumable()?;
+        groups.add(whole.prepare(&batch.take(&passing.into())?)?, usize::MAX)?;
         groups.finish()
     }
 
@@ -155,7 +153,7 @@ impl StreamOperator for StreamAggregate {
 
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let chunk = match self.input.pull(cx)? {
-            Pulled::Chunk(chunk) => chunk.through(&self.plan.root.inputs[0], &self.plan.job)?,
+            Pulled::Chunk(chunk) => chunk.through(&self.plan.root.inputs[0], &self.plan.query)?,
             Pulled::End if !std::mem::replace(&mut self.has_ended, true) => {
                 let rest = std::mem::take(&mut self.panes);
                 let whole = group_of(&self.plan);
@@ -227,19 +225,15 @@ impl StreamOperator for Distinct {
 
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let chunk = super::chunk!(self.input.pull(cx)?)
-            .through(&self.plan.root.inputs[0], &self.plan.job)?;
+            .through(&self.plan.root.inputs[0], &self.plan.query)?;
         if chunk.rows == 0 {
             return Ok(Pulled::Chunk(chunk));
         }
         let group = group_of(&self.plan);
         let batch = chunk.batch();
         let known = self.groups.count();
-        let ids: Vec<u32> = self
-            .groups
-            .number(&group.prepare(&batch, false)?)?
-            .into_iter()
-            .map(|id| id as u32)
-            .collect();
+        let ids: Vec<u32> =
+            self.groups.number(&group.prepare(&batch)?)?.into_iter().map(|id| id as u32).collect();
         if self.groups.bytes() > cx.memory {
             return Err(too_many(cx));
         }

@@ -129,9 +129,9 @@ impl<T: Tick, V: RightRows<T> + 'static> StreamAsOf<T, V> {
 
     /// Pulls once from one side. Returns whether a chunk or the end of that input arrived.
     fn read(&mut self, side: usize, cx: &mut StreamContext) -> Result<bool> {
-        let Piecewise { root, job, .. } = &self.terms.plan;
+        let Piecewise { root, query, .. } = &self.terms.plan;
         let chunk = match self.sides[side].pull(cx)? {
-            Pulled::Chunk(chunk) => chunk.through(&root.inputs[side], job)?,
+            Pulled::Chunk(chunk) => chunk.through(&root.inputs[side], query)?,
             Pulled::Waiting => return Ok(false),
             Pulled::End => return Ok(!std::mem::replace(&mut self.have_ended[side], true)),
         };

@@ -199,7 +199,7 @@ impl StreamOperator for Counting {
         let mut results = Changelog::default();
         match self.input.pull(cx)? {
             Pulled::Chunk(chunk) => {
-                let chunk = chunk.through(&self.plan.root.inputs[0], &self.plan.job)?;
+                let chunk = chunk.through(&self.plan.root.inputs[0], &self.plan.query)?;
                 if chunk.rows > 0 {
                     self.add(&chunk, &mut results)?;
                 }

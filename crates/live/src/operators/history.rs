@@ -82,7 +82,7 @@ impl asof::RightRows<i128> for RightHistory {
         let batches: Vec<&RecordBatch> = self.batches.iter().collect();
         let right =
             (!rows.is_empty()).then(|| interleave_record_batch(&batches, &rows)).transpose()?;
-        join_of(plan).against(right, left, &plan.root, &plan.job)
+        join_of(plan).against(right, left, &plan.root, &plan.query)
     }
 
     fn rows(&mut self) -> Result<Vec<RecordBatch>> {

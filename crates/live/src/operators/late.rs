@@ -8,7 +8,7 @@
 use arrow::array::{Array, AsArray, UInt32Array};
 use arrow::datatypes::DataType;
 use thence_error::{Error, ErrorKind, Result, Setting, message};
-use thence_exec::{Places, from_ticks};
+use thence_exec::{RowLocator, from_ticks};
 use thence_files::Fault;
 use thence_files::output::to_text;
 use thence_functions::ticks;

@@ -26,7 +26,7 @@ impl Map {
 
     /// A filter, a projection or a join to a static table, by the operators of a batch query.
     pub fn steps(input: Lane, plan: Arc<Piecewise>) -> Lane {
-        Self::lane(input, move |chunk| chunk.through(&plan.root, &plan.job))
+        Self::lane(input, move |chunk| chunk.through(&plan.root, &plan.query))
     }
 
     /// Keeps only the first `width` columns.

@@ -122,7 +122,7 @@ impl Trailing {
         let functions =
             reaches.into_iter().map(|reach| TrailingFunction { reach, tails: Vec::new() });
         let functions = functions.collect();
-        let groups = group.start(true)?;
+        let groups = group.start_resumable()?;
         Ok(Box::new(Self { input, plan, partitions: (group, groups), functions, bytes: 0 }))
     }
 
@@ -132,7 +132,7 @@ impl Trailing {
         let narrow = chunk.batch().arrays(window.columns.iter().copied())?;
         let narrow = as_expected(&narrow, chunk.rows, &window.schema)?.columns().to_vec();
         let keys = window.partitions + window.order.len();
-        let ids = groups.number(&group.prepare(&Batch::new(narrow.clone(), chunk.rows), false)?)?;
+        let ids = groups.number(&group.prepare(&Batch::new(narrow.clone(), chunk.rows))?)?;
         let mut order: Vec<u32> = (0..chunk.rows as u32).collect();
         if window.order.len() > 1 {
             let ranks = comparable(
@@ -177,7 +177,7 @@ impl StreamOperator for Trailing {
 
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let chunk =
-            chunk!(self.input.pull(cx)?).through(&self.plan.root.inputs[0], &self.plan.job)?;
+            chunk!(self.input.pull(cx)?).through(&self.plan.root.inputs[0], &self.plan.query)?;
         if self.state_bytes() > cx.memory {
             return Err(cx.out_of_memory(
                 "the rows that window functions look back at",

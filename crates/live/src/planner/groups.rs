@@ -11,6 +11,7 @@ use datafusion_expr::{
     WindowFunctionDefinition,
 };
 use thence_error::Result;
+use thence_exec::KeptVersions;
 use thence_functions::MapDataFusionError;
 use thence_plan::logical::Triggers;
 
@@ -92,7 +93,7 @@ impl StreamPlanner<'_> {
         column: usize,
         operator: &'static str,
     ) -> Result<Stream> {
-        let piecewise = self.sql.piecewise(plan, &[input], false)?;
+        let piecewise = self.sql.piecewise(plan, &[input], KeptVersions::AsNeeded)?;
         let stream = self.by_time(
             stream,
             input,
@@ -180,12 +181,12 @@ impl StreamPlanner<'_> {
             };
         }
 
-        let piecewise = self.sql.piecewise(plan, &[&aggregate.input], false)?;
+        let piecewise = self.sql.piecewise(plan, &[&aggregate.input], KeptVersions::AsNeeded)?;
         if aggregate.aggr_expr.is_empty() && !keys.is_empty() && given.is_none() && window.is_none()
         {
             let times =
                 keys.iter().map(|key| stream.timed(key, aggregate.input.schema())).collect();
-            let groups = group_of(&piecewise).start(true)?;
+            let groups = group_of(&piecewise).start_resumable()?;
             // DISTINCT gives each row as it comes.
             self.summary.flushes = input_flushes;
             return Ok(Stream {
@@ -330,7 +331,7 @@ impl StreamPlanner<'_> {
                 );
             }
         }
-        let piecewise = self.sql.piecewise(plan, &[input], false)?;
+        let piecewise = self.sql.piecewise(plan, &[input], KeptVersions::AsNeeded)?;
         stream.then(|input| Trailing::lane(input, piecewise, reaches))
     }
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use arrow::datatypes::DataType;
 use datafusion_expr::{Expr, ExprSchemable, Join, JoinType, LogicalPlan, Projection};
 use thence_error::Result;
+use thence_exec::KeptVersions;
 use thence_functions::MapDataFusionError;
 use thence_join::Terms;
 use thence_kernels::Direction;
@@ -46,7 +47,7 @@ impl StreamPlanner<'_> {
     /// Plans a lookup join of the stream `left` to a static table.
     fn looked_up(&mut self, plan: &LogicalPlan, left: &LogicalPlan) -> Result<Stream> {
         let stream = self.stream(left)?;
-        let piecewise = self.sql.piecewise(plan, &[left], true)?;
+        let piecewise = self.sql.piecewise(plan, &[left], KeptVersions::All)?;
         if self.heads.is_checkpointed.load(Ordering::Relaxed) && !self.heads.follows {
             self.summary
                 .lookups
@@ -125,7 +126,8 @@ impl StreamPlanner<'_> {
             || join.events.len() > 1
             || join.deletions.is_some()
             || has_bare_dates;
-        let piecewise = self.sql.piecewise(plan, &[left, right], keeps_all)?;
+        let kept_versions = if keeps_all { KeptVersions::All } else { KeptVersions::AsNeeded };
+        let piecewise = self.sql.piecewise(plan, &[left, right], kept_versions)?;
         let is_endless = right_stream.is_endless;
         let Terms { strict, trusts_midnights, .. } = join.terms;
         // Times of one type fit in 64 bits as they are.

@@ -18,6 +18,7 @@ use arrow::datatypes::Field;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::{Expr, FetchType, LogicalPlan, SkipType, TableScan, Union};
 use thence_error::{Message, Result, lock};
+use thence_exec::KeptVersions;
 use thence_functions::MapDataFusionError;
 use thence_kernels::Watermark;
 use thence_plan::file_table::{FileTable, Flow};
@@ -144,12 +145,15 @@ impl StreamPlanner<'_> {
                     .collect();
                 Ok(Stream {
                     times,
-                    ..stepped(stream, self.sql.piecewise(plan, &[&projection.input], false)?)
+                    ..stepped(
+                        stream,
+                        self.sql.piecewise(plan, &[&projection.input], KeptVersions::AsNeeded)?,
+                    )
                 })
             }
             LogicalPlan::Filter(filter) => Ok(stepped(
                 self.stream(&filter.input)?,
-                self.sql.piecewise(plan, &[&filter.input], false)?,
+                self.sql.piecewise(plan, &[&filter.input], KeptVersions::AsNeeded)?,
             )),
             LogicalPlan::Unnest(unnest) => {
                 let stream = self.stream(&unnest.input)?;
@@ -160,7 +164,10 @@ impl StreamPlanner<'_> {
                     .collect();
                 Ok(Stream {
                     times,
-                    ..stepped(stream, self.sql.piecewise(plan, &[&unnest.input], false)?)
+                    ..stepped(
+                        stream,
+                        self.sql.piecewise(plan, &[&unnest.input], KeptVersions::AsNeeded)?,
+                    )
                 })
             }
             LogicalPlan::Limit(limit_node) => {
@@ -442,7 +449,7 @@ impl StreamPlanner<'_> {
             return self.computed(plan);
         }
         let name = streams[0].source().to_owned();
-        let piecewise = self.sql.piecewise(plan, fed, false)?;
+        let piecewise = self.sql.piecewise(plan, fed, KeptVersions::AsNeeded)?;
         // Lanes that follow one another are in the order of a batch.
         let lanes =
             streams.into_iter().map(|stream| stream.timeless().merged().lanes.remove(0)).collect();
@@ -474,7 +481,10 @@ impl StreamPlanner<'_> {
         Ok((
             Stream {
                 times,
-                ..stepped(stream, self.sql.piecewise(&wider, &wider.inputs(), false)?)
+                ..stepped(
+                    stream,
+                    self.sql.piecewise(&wider, &wider.inputs(), KeptVersions::AsNeeded)?,
+                )
             },
             schema.fields().len(),
         ))
