@@ -19,7 +19,7 @@ use arrow::ipc::writer::StreamWriter;
 use thence_error::{Result, lock};
 use thence_storage::{SharedFile, spill_error};
 
-use crate::{Reservation, Resources};
+use crate::{MemoryPool, Reservation, Resources};
 
 /// The bytes that a batch's own rows take up.
 pub fn batch_bytes(batch: &RecordBatch) -> usize {
@@ -37,6 +37,7 @@ pub fn batch_of(arrays: Vec<ArrayRef>) -> Result<RecordBatch> {
 /// The memory that several [`Buckets`] may use between them before they spill to disk.
 pub struct SpillBudget {
     limit: usize,
+    pool: Arc<MemoryPool>,
     held: Mutex<Reservation>,
     temp_dir: PathBuf,
     spilled: AtomicU64,
@@ -48,6 +49,7 @@ impl SpillBudget {
     pub fn of(resources: &Resources) -> Self {
         Self {
             limit: resources.memory / 4,
+            pool: resources.memory_pool.clone(),
             held: resources.reservation().into(),
             temp_dir: resources.temp_dir.clone(),
             spilled: 0.into(),
@@ -57,6 +59,13 @@ impl SpillBudget {
     /// Returns how many bytes have been spilled to disk.
     pub fn spilled(&self) -> u64 {
         self.spilled.load(Ordering::Relaxed)
+    }
+
+    fn count_spill(&self, bytes: u64) {
+        self.pool.count_spill(bytes);
+        if self.spilled.fetch_add(bytes, Ordering::Relaxed) == 0 {
+            tracing::debug!("spilling to {}", self.temp_dir.display());
+        }
     }
 
     fn take(&self, bytes: usize) -> bool {
@@ -255,7 +264,7 @@ impl<'a> Buckets<'a> {
     }
 
     fn append(&self, disk: &Disk, bytes: &[u8]) -> Result<u64> {
-        self.spill_budget.spilled.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        self.spill_budget.count_spill(bytes.len() as u64);
         let offset = disk.end.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         let written = disk.file.at(offset).write_all(bytes);
         written.map(|()| offset).map_err(|cause| spill_error(&self.spill_budget.temp_dir, cause))

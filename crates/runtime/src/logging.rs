@@ -3,7 +3,7 @@
 //! | level | what it has |
 //! |---|---|
 //! | `info` | what a server or a cluster tells its operator, which is all that shows by default |
-//! | `debug` | each step of a job: its inputs, strategies, retries, spills and commits |
+//! | `debug` | each step of a job: its inputs, retries, spills and commits |
 //! | `trace` | each request and task |
 
 use std::fmt;

@@ -47,6 +47,7 @@ impl Weighter<u64, CachedValue> for ByBytes {
 pub struct MemoryPool {
     limit: usize,
     reserved: AtomicUsize,
+    spilled: AtomicU64,
     /// Made on first use, as only a database caches anything.
     cache: OnceLock<Cache<u64, CachedValue, ByBytes>>,
     next_key: AtomicU64,
@@ -60,7 +61,13 @@ impl fmt::Debug for MemoryPool {
 
 impl MemoryPool {
     pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, reserved: 0.into(), cache: OnceLock::new(), next_key: 0.into() })
+        Arc::new(Self {
+            limit,
+            reserved: 0.into(),
+            spilled: 0.into(),
+            cache: OnceLock::new(),
+            next_key: 0.into(),
+        })
     }
 
     /// Starts a reservation of no bytes.
@@ -75,6 +82,15 @@ impl MemoryPool {
 
     pub fn reserved_bytes(&self) -> usize {
         self.reserved.load(Ordering::Relaxed)
+    }
+
+    /// Returns how many bytes the pool's jobs have written to spill files so far.
+    pub fn spilled_bytes(&self) -> u64 {
+        self.spilled.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn count_spill(&self, bytes: u64) {
+        self.spilled.fetch_add(bytes, Ordering::Relaxed);
     }
 
     pub fn cached_bytes(&self) -> usize {

@@ -1,7 +1,9 @@
-//! Simulated storage and processes, for the tests of other crates.
+//! Simulated storage and processes, and seeds, for the tests of other crates.
 
 mod disk;
+mod seeds;
 mod turns;
 
 pub use disk::{Disk, Event, Fault};
+pub use seeds::seeds;
 pub use turns::Turns;

@@ -17,9 +17,7 @@ pub fn with_room(work: impl FnOnce() + Send + 'static) {
     std::thread::Builder::new().stack_size(256 << 20).spawn(work).unwrap().join().unwrap();
 }
 
-pub fn seeds(usual: u64) -> std::ops::Range<u64> {
-    0..std::env::var("THENCE_CASES").map_or(usual, |cases| cases.parse().unwrap())
-}
+pub use thence_simulation::seeds;
 
 pub struct Client(Session);
 

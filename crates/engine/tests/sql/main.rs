@@ -4,6 +4,7 @@ mod client;
 mod concurrency;
 mod descriptions;
 mod indexes;
+mod memory;
 mod model;
 mod planning;
 mod prepared;
@@ -14,11 +15,8 @@ mod simulation;
 #[test]
 fn every_script_passes_with_ample_memory_and_with_almost_none() {
     let ample = thence_runtime::Resources::new(Some(1 << 30), Some(2), None);
-    let scant = thence_runtime::Resources {
-        memory: 200_000,
-        workers: 3,
-        part_bytes: 20_000,
-        ..ample.clone()
-    };
+    let scant = memory::scant();
+    let pool = scant.memory_pool.clone();
     client::with_room(move || scripts::run_all(&[ample, scant], None));
+    assert!(pool.spilled_bytes() > 0);
 }

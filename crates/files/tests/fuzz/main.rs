@@ -7,8 +7,7 @@ mod times;
 use fastrand::Rng;
 
 fn generators(usual: u64) -> impl Iterator<Item = Rng> {
-    let count = std::env::var("THENCE_CASES").map_or(usual, |count| count.parse().unwrap());
-    (0..count).map(Rng::with_seed)
+    thence_simulation::seeds(usual).map(Rng::with_seed)
 }
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {

@@ -15,15 +15,12 @@ use thence_files::output::{Target, WriteOptions};
 use thence_join::{Input, JoinOptions, KeyPair, Report, Strategy, join};
 use thence_kernels::Direction;
 use thence_runtime::{Progress, Resources};
+use thence_simulation::seeds;
 
 use crate::case::{Case, KeyShape, note, pick};
 use crate::model::Row;
 
 const STRATEGIES: [Strategy; 3] = [Strategy::Lookup, Strategy::Merge, Strategy::Partition];
-
-fn seeds(usual: u64) -> std::ops::Range<u64> {
-    0..std::env::var("THENCE_CASES").map_or(usual, |count| count.parse().unwrap())
-}
 
 /// Joins the rows that `keep` allows, with random threads and memory, and random formats.
 /// Each line of the result is a left row's number, and its match's number and note.

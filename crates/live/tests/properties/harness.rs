@@ -19,7 +19,7 @@ use thence_parser::Script;
 use thence_runtime::Resources;
 
 pub fn cases(usual: usize) -> std::ops::Range<u64> {
-    0..std::env::var("THENCE_CASES").map_or(usual as u64, |count| count.parse().unwrap())
+    thence_simulation::seeds(usual as u64)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -96,11 +96,14 @@ fn try_random(world: &World, seeds: std::ops::Range<u64>) -> [usize; 3] {
 
 #[test]
 fn no_random_query_is_accepted_and_then_faulted() {
-    let cases: u64 = std::env::var("THENCE_CASES").map_or(100, |cases| cases.parse().unwrap());
+    let seeds = thence_simulation::seeds(100);
+    let cases = seeds.end - seeds.start;
     let count = |first: u64| world::run(first, |world| try_random(world, first..first + 50));
     let halves = std::thread::scope(|scope| {
         let half = |half: u64| {
-            scope.spawn(move || (50 * half..cases).step_by(100).map(count).collect::<Vec<_>>())
+            scope.spawn(move || {
+                (seeds.start + 50 * half..seeds.end).step_by(100).map(count).collect::<Vec<_>>()
+            })
         };
         [half(0), half(1)].map(|half| half.join().unwrap()).concat()
     });
@@ -116,10 +119,11 @@ fn no_random_query_is_accepted_and_then_faulted() {
 
 #[test]
 fn every_proof_about_clocks_holds_at_every_cut() {
-    let cases: u64 = std::env::var("THENCE_CASES").map_or(200, |cases| cases.parse().unwrap());
+    let seeds = thence_simulation::seeds(200);
+    let cases = seeds.end - seeds.start;
     let mut proved = 0;
     let mut failures = Vec::new();
-    for first in (0..cases).step_by(10) {
+    for first in seeds.step_by(10) {
         world::run_on(clocks::files, clocks::SOURCES, first, |world| {
             for (seed, query) in (first..first + 10).map(|seed| (seed, clocks::query(seed))) {
                 match world.check(&query) {
