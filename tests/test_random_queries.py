@@ -1,7 +1,7 @@
 """Seeded random queries, against DuckDB.
 
 Each case is a query, and one for DuckDB that spells out the order that thence promises.
-`THENCE_CASES=2000` runs more of them.
+`THENCE_CASES=2000` runs more of them, and `THENCE_SEED` runs others.
 """
 
 import math
@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+FIRST_SEED = int(os.environ.get("THENCE_SEED", 0))
 COLUMNS = {"int": ["k", "n"], "float": ["x"], "text": ["s"], "date": ["d"], "stamp": ["t"]}
 FORMS = {
     "int": [
@@ -236,7 +237,7 @@ def same(a, b):
 @pytest.mark.parametrize("kind", [compute, sort, group, window, join, subquery, correlated, asof])
 def test_agrees_with_duckdb(thence, kind, flags):
     for seed in range(0, int(os.environ.get("THENCE_CASES", 40)), 20):
-        rng = random.Random(f"{kind.__name__} {flags} {seed}")
+        rng = random.Random(f"{kind.__name__} {flags} {seed + FIRST_SEED}")
         # Only the larger tables spill, and DuckDB's model of an as-of join takes quadratic time.
         sizes = (6000, 4000) if "1MB" in flags else (300, 200)
         sizes = (150, sizes[1]) if kind in (asof, subquery, correlated, join) else sizes

@@ -42,7 +42,8 @@ fn examples_print_what_the_manual_says() {
         let folder = Folder::new();
         std::os::unix::fs::symlink(root.join("examples"), folder.path("examples")).unwrap();
         for (command, expected) in examples(&fs::read_to_string(&page).unwrap()) {
-            let script = format!("exec 2>&1; {}", command.replace("cargo run -q --", "thence"));
+            let installed = command.replace("cargo run -q --no-default-features --", "thence");
+            let script = format!("exec 2>&1; {installed}");
             let output = Command::new("sh")
                 .args(["-c", &script])
                 .current_dir(folder.path(""))
