@@ -1,5 +1,5 @@
-"""The layout of the Rust code: modules import each other in one direction only, and no unit test
-is left out of the build. Cargo itself refuses a cycle between crates.
+"""The layout of the repository: modules import each other in one direction only, no unit test is
+left out of the build, and links lead somewhere. Cargo itself refuses a cycle between crates.
 """
 
 import graphlib
@@ -101,3 +101,15 @@ def test_unit_tests_are_built(crate):
         r"^\[lib\]\n(.+\n)*test = false", (crate / "Cargo.toml").read_text(), re.M
     )
     assert not (has_tests and is_left_out)
+
+
+def test_the_manual_links_to_files_that_exist():
+    root = CRATES[0].parents[1]
+    pages = [*root.glob("*.md"), *root.glob("docs/*.md")]
+    links = [
+        page.parent / target
+        for page in pages
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    ]
+    assert len(links) > 100
+    assert [link for link in links if not link.exists()] == []

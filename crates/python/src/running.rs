@@ -4,15 +4,16 @@
 //! call of Python that the job needs. So a user's function always runs on the user's own thread,
 //! where Ctrl-C can stop it, and no worker ever waits for the GIL.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use pyo3::prelude::*;
 use thence_error::{Error, ErrorKind, Result, guard};
+use thence_runtime::cancellation::cancelled;
 use thence_runtime::{Pool, Progress, Resources, STACK_BYTES, Spares};
 
 use crate::errors::{Raise, to_engine_error};
@@ -40,10 +41,6 @@ pub struct JobContext {
     pub pool: Arc<Pool>,
     pub progress: Arc<Progress>,
     pub channel: JobChannel,
-}
-
-fn cancelled() -> Error {
-    Error::new(ErrorKind::Cancelled, "cancelled")
 }
 
 impl JobChannel {
@@ -112,6 +109,9 @@ impl<T: Send + 'static> RunningJob<T> {
         resources: Resources,
         work: impl FnOnce(JobContext) -> Result<T> + Send + 'static,
     ) -> Result<Self> {
+        // Not on import, since the `thence` command of the package starts the log with its flags.
+        static LOG: OnceLock<Result<()>> = OnceLock::new();
+        LOG.get_or_init(|| thence_runtime::logging::start(0)).clone()?;
         let pool = Arc::new(Pool::new(resources)?);
         let progress = Arc::<Progress>::default();
         let (channel, events) = sync_channel(3);

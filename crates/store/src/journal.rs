@@ -334,6 +334,7 @@ impl<S: JournalState> Journal<S> {
             let name = self.entry(version);
             let is_maintenance = S::is_maintenance(&change);
             let bytes = encode(&LogEntry { id, parent, change }, rows.as_slice())?;
+            tracing::debug!(bytes = bytes.len(), "committing {name}");
             let created = match self.store.storage.create_if_absent(&name, &bytes) {
                 // A local file that can be seen may still have missed the disk.
                 Err(cause)

@@ -68,6 +68,7 @@ impl Table {
     /// Opens a file, a folder, a glob, or `-` for standard input.
     pub fn open(path: &Path, options: &ReadOptions, pool: &Pool) -> Result<Self> {
         let name = label(path);
+        tracing::debug!("opening {name}");
         let mut notices = Vec::new();
         let resolved = pool.resources.resolve(path);
         let located = locate(&resolved, &mut notices).map_err(|error| error.in_file(&name))?;
