@@ -6,7 +6,7 @@ use std::time::Instant;
 use clap::{Args, ValueHint};
 use thence_error::{Message, Result};
 use thence_files::output::Compression;
-use thence_join::{JoinOptions, KeyPair, Side};
+use thence_join::{JoinOptions, KeyNames, Side};
 use thence_kernels::{Direction, Span, Zone};
 use thence_runtime::Progress;
 
@@ -39,7 +39,7 @@ pub struct JoinCommand {
     right: PathBuf,
     /// Key columns that must be equal; LEFT=RIGHT if the names differ
     #[arg(long, value_name = "K[,K…]", value_delimiter = ',', value_parser = key_pair)]
-    by: Vec<KeyPair>,
+    by: Vec<KeyNames>,
     /// The left column with each row's own time
     #[arg(long, value_name = "COL")]
     at: String,
@@ -87,12 +87,12 @@ pub struct JoinCommand {
     reading: InputFlags,
 }
 
-fn key_pair(text: &str) -> Result<KeyPair, &'static str> {
+fn key_pair(text: &str) -> Result<KeyNames, &'static str> {
     let (left, right) = text.split_once('=').unwrap_or((text, text));
     if left.trim().is_empty() || right.trim().is_empty() {
         return Err("name a column, or one for each side as in --by tic=ticker");
     }
-    Ok(KeyPair { left: left.to_owned(), right: right.to_owned() })
+    Ok(KeyNames { left: left.to_owned(), right: right.to_owned() })
 }
 
 pub fn run(arguments: JoinCommand) -> Result<()> {

@@ -29,7 +29,7 @@ use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
 use futures::StreamExt;
 use thence_error::{Error, ErrorCode, ErrorKind, Result, guard, lock, message};
-use thence_exchange::{ShuffleReader, Task};
+use thence_exchange::{ShuffleReader, StageTask};
 use thence_files::input::Share;
 use thence_runtime::cancellation::{self, Watch};
 use thence_runtime::{Pool, Resources};
@@ -207,7 +207,7 @@ impl TaskAssignment {
             let folder = job_spec.folder.clone();
             let mut pool = Pool::new(Resources { folder, ..executor_context.resources.clone() })?;
             pool.cancelled = cancelled.clone();
-            thence_engine::perform(&Task {
+            thence_engine::perform(&StageTask {
                 job_spec,
                 stage: *number,
                 share: Share { index, count: job_spec.stages[*number].tasks },

@@ -31,7 +31,7 @@ pub struct Catalog {
     pub pipeline_check: Option<Arc<dyn PipelineCheck>>,
     /// Whether the session keeps its definitions to itself, even with a database.
     pub is_private: bool,
-    /// The [sequence](thence_store::Catalog::sequence) of those definitions.
+    /// The [sequence](thence_store::CatalogState::sequence) of those definitions.
     pub(crate) sequence: u64,
     /// Keeps the tables in those definitions from being deleted.
     pub(crate) lease: Option<Arc<Lease>>,

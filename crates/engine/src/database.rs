@@ -13,19 +13,35 @@ use thence_store::{Store, Table};
 use crate::plan_cache::PlanCache;
 
 /// What a running server knows of its pipelines and tasks, which is in no file.
-pub trait Watch: Send + Sync {
+pub trait ServerActivity: Send + Sync {
     fn pipeline(&self, name: &str) -> Option<Status>;
     /// Returns the kind, state and number of failures of each task of the table in this folder that
     /// is queued, running or waiting for another try.
-    fn tasks(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)>;
+    fn tasks(&self, folder: &str) -> Vec<PendingTask>;
+}
+
+/// A maintenance task that has yet to end, for `system.tasks`.
+pub struct PendingTask {
+    pub kind: &'static str,
+    pub state: &'static str,
+    /// How many times in a row it has failed.
+    pub failures: u32,
+}
+
+/// What has become of a pipeline's rows.
+#[derive(Clone, Copy, Default)]
+pub struct RowCounts {
+    pub read: u64,
+    pub written: u64,
+    pub late: u64,
+    pub rejected: u64,
 }
 
 /// A pipeline's state and progress, for `system.pipelines`.
 #[derive(Clone, Default)]
 pub struct Status {
     pub state: &'static str,
-    /// Rows read, written, late and rejected.
-    pub rows: [u64; 4],
+    pub rows: RowCounts,
     /// Messages that have yet to be read.
     pub lag: Option<u64>,
     pub watermark: Option<String>,
@@ -34,17 +50,17 @@ pub struct Status {
 
 /// An open database, with caches of its parsed definitions and its prepared queries.
 pub struct Database {
-    pub store: thence_store::Database,
+    pub store: thence_store::DatabaseFolder,
     stored: Mutex<Option<Arc<Stored>>>,
     pub plans: PlanCache,
     /// What a server knows of the work that it is doing.
-    pub watch: OnceLock<Arc<dyn Watch>>,
+    pub watch: OnceLock<Arc<dyn ServerActivity>>,
 }
 
 impl Database {
     pub fn new(store: Store) -> Self {
         Self {
-            store: thence_store::Database::new(store),
+            store: thence_store::DatabaseFolder::new(store),
             stored: Mutex::default(),
             plans: PlanCache::default(),
             watch: OnceLock::new(),

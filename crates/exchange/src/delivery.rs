@@ -47,15 +47,15 @@ impl Delivery {
     }
 
     /// Runs a job that gives no rows, and returns each task's report.
-    pub fn said<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+    pub fn run_for_reports<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         retry(&[Retry::LostJob], |_| {
             self.run()?.rows(Arrival::InTurn).try_for_each(|batch| batch.map(drop))?;
-            self.heard()
+            self.reports()
         })
     }
 
     /// Returns each task's report. Call it after the rows have been read.
-    pub fn heard<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+    pub fn reports<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         self.notes.all().iter().map(|note| from_json(note.report.as_bytes())).collect()
     }
 }

@@ -111,7 +111,7 @@ pub trait ShuffleReader: Send + Sync {
 }
 
 /// What an executor is asked to do.
-pub struct Task<'t> {
+pub struct StageTask<'t> {
     pub job_spec: &'t JobSpec,
     pub stage: usize,
     pub share: Share,
@@ -124,7 +124,7 @@ pub struct Task<'t> {
     pub executor: &'t str,
 }
 
-impl Task<'_> {
+impl StageTask<'_> {
     /// Runs `work`. An error in the data is sent on in place of the rows after it, so that the job
     /// fails at its first bad row, and not at whichever a task met soonest.
     pub fn attempt(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {

@@ -12,8 +12,8 @@ use thence_error::{Error, Result};
 use thence_kernels::Keys;
 use thence_storage::spill_error;
 
-use crate::packet::{Encoded, Trailer, encode};
-use crate::{Note, Notes, ROW_BITS, Task, to_json};
+use crate::packet::{EncodedRows, Trailer, encode};
+use crate::{Note, Notes, ROW_BITS, StageTask, to_json};
 
 /// A batch is sent in packets of about these bytes at most. Each repeats any dictionary, and a
 /// join looks that up again, so smaller ones are slower.
@@ -50,7 +50,7 @@ pub struct Partitioner {
 pub struct PartitionedBatch {
     rows: usize,
     /// Each packet, after its receiver.
-    packets: Vec<(usize, Encoded)>,
+    packets: Vec<(usize, EncodedRows)>,
 }
 
 /// Splits a batch into `(start, length)` runs, each large enough for about `ways` packets.
@@ -144,7 +144,7 @@ impl Partitioner {
 
 /// A task's output, which numbers its packets and sends them to the next stage.
 pub struct Outbox<'t> {
-    task: &'t Task<'t>,
+    task: &'t StageTask<'t>,
     pub partitioner: Partitioner,
     /// The notes that came from the task's inputs, which are passed on when it finishes.
     pub notes: Notes,
@@ -156,7 +156,7 @@ pub struct Outbox<'t> {
 }
 
 impl<'t> Outbox<'t> {
-    pub fn new(task: &'t Task<'t>) -> Self {
+    pub fn new(task: &'t StageTask<'t>) -> Self {
         let partitioner = Partitioner {
             receivers: task.job_spec.receivers(task.stage),
             sender: task.share.index,
@@ -194,7 +194,7 @@ impl<'t> Outbox<'t> {
 
     /// Sends a batch's packets, or in a cautious job holds them back. Batches must come in order.
     pub fn put(&mut self, PartitionedBatch { rows, packets }: PartitionedBatch) -> Result<()> {
-        for (receiver, Encoded { trailer, body: mut packet }) in packets {
+        for (receiver, EncodedRows { trailer, body: mut packet }) in packets {
             Trailer { sender: self.partitioner.sender as u32, before: self.rows, ..trailer }
                 .append(&mut packet);
             self.bytes += packet.len() as u64;
@@ -225,7 +225,7 @@ impl<'t> Outbox<'t> {
                 (self.task.send)(u128::from_le_bytes(head) as u64 as usize, packet)?;
             }
         }
-        let Self { task: Task { stage, share, executor, send, .. }, rows, bytes, .. } = self;
+        let Self { task: StageTask { stage, share, executor, send, .. }, rows, bytes, .. } = self;
         let report = String::from_utf8_lossy(&to_json(report)?).into_owned();
         let seconds = self.started.elapsed().as_secs_f64();
         let note = Note {

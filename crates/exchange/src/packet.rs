@@ -68,12 +68,12 @@ pub fn opened_bytes(packet: &[u8]) -> u64 {
 
 /// Rows as a packet's body, with a trailer that has only `rows` and `bytes` set so far.
 #[derive(Clone)]
-pub struct Encoded {
+pub struct EncodedRows {
     pub trailer: Trailer,
     pub body: Vec<u8>,
 }
 
-pub fn encode(mut arrays: Vec<ArrayRef>, rows: usize) -> Result<Encoded> {
+pub fn encode(mut arrays: Vec<ArrayRef>, rows: usize) -> Result<EncodedRows> {
     let bytes = batch_bytes(&record(arrays.clone(), rows)?) as u64;
     let narrowed = |array: &mut ArrayRef| {
         narrow(array).map(|(recipe, steps)| {
@@ -89,7 +89,7 @@ pub fn encode(mut arrays: Vec<ArrayRef>, rows: usize) -> Result<Encoded> {
     let mut writer = StreamWriter::try_new(Vec::with_capacity(room), &schema)?;
     writer.write(&batch)?;
     let trailer = Trailer { rows: rows as u32, bytes, ..Trailer::default() };
-    Ok(Encoded { trailer, body: writer.into_inner()? })
+    Ok(EncodedRows { trailer, body: writer.into_inner()? })
 }
 
 pub fn decode(mut body: Buffer) -> Result<Vec<ArrayRef>> {

@@ -19,7 +19,7 @@ use thence_join::{
 use thence_kernels::{Keys, Tick};
 use thence_runtime::{Workers, then};
 
-use crate::batch::Column;
+use crate::batch::BatchColumn;
 use crate::context::{BatchSize, ScanContext};
 use crate::keys::KeyColumns;
 use crate::node::{Batches, Operator};
@@ -33,7 +33,7 @@ pub type TypedColumn = (usize, DataType);
 
 /// The columns that say which rows can match, and when.
 #[derive(Clone)]
-pub struct Times {
+pub struct AsOfColumns {
     pub terms: Terms,
     pub at: TypedColumn,
     pub known: TypedColumn,
@@ -48,7 +48,7 @@ pub struct Times {
 
 type Valid = Option<NullBuffer>;
 
-impl Times {
+impl AsOfColumns {
     /// Lowers the join to the plan that `thence join` has too.
     pub fn plan(&self, width: TickWidth) -> Result<AsOfPlan> {
         let event = self.event.as_ref().map(|(_, data_type)| data_type);
@@ -103,9 +103,9 @@ impl Times {
 }
 
 /// The as-of join operator, for joins that need not keep every version of a key.
-pub struct AsOf {
+pub struct AsOfJoin {
     pub keys: [KeyColumns; 2],
-    pub times: Times,
+    pub times: AsOfColumns,
     pub is_inner: bool,
     pub widths: [usize; 2],
     /// The right columns that will be read.
@@ -114,7 +114,7 @@ pub struct AsOf {
 
 /// The two input nodes, as the join strategies read them.
 struct AsOfInputs<'a> {
-    join: &'a AsOf,
+    join: &'a AsOfJoin,
     nodes: &'a [Node],
     spools: [OnceLock<Spool<'a>>; 2],
     plan: Arc<AsOfPlan>,
@@ -190,7 +190,7 @@ impl<'a> Sides<'a> for AsOfInputs<'a> {
     }
 }
 
-impl AsOf {
+impl AsOfJoin {
     fn right_schema(&self, right: &Node, plan: &AsOfPlan) -> RightSchema {
         let types: Vec<&DataType> = right.types().collect();
         let kept = |&column: &usize| KeptColumn {
@@ -214,8 +214,8 @@ impl AsOf {
         batch.columns.truncate(self.widths[0]);
         batch.columns.extend((0..self.widths[1]).map(|column| {
             match self.payload.binary_search(&column) {
-                Ok(index) => Column::Picked(matched_rows.clone(), index, row_indices.clone()),
-                Err(_) => Column::absent(row_indices.len()),
+                Ok(index) => BatchColumn::Matched(matched_rows.clone(), index, row_indices.clone()),
+                Err(_) => BatchColumn::absent(row_indices.len()),
             }
         }));
         match row_indices.nulls().filter(|_| self.is_inner) {
@@ -225,7 +225,7 @@ impl AsOf {
     }
 }
 
-impl Operator for AsOf {
+impl Operator for AsOfJoin {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let ScanContext { workers, query, batch_size } = cx;
         let plan = Arc::new(self.times.plan(query.tick_width)?);

@@ -18,24 +18,24 @@ pub use thence_runtime::record;
 #[derive(Clone)]
 pub struct Batch<'a> {
     pub rows: usize,
-    pub columns: Vec<Column<'a>>,
-    pub lineage: Option<Lineage<'a>>,
+    pub columns: Vec<BatchColumn<'a>>,
+    pub lineage: Option<RowOrigins<'a>>,
 }
 
 /// One column of a [`Batch`], which may not have been decoded or gathered yet.
 #[derive(Clone)]
-pub enum Column<'a> {
+pub enum BatchColumn<'a> {
     Array(ArrayRef),
     /// A whole column of a file's part, and its array once it has been decoded.
     Stored(Arc<Part<'a>>, usize, Arc<OnceLock<ArrayRef>>),
     /// A column of [`MatchedRows`], and the row index into it for each row of the batch. A join's
     /// right side takes this form, and so does dictionary-encoded text.
-    Picked(Arc<MatchedRows>, usize, UInt32Array),
+    Matched(Arc<MatchedRows>, usize, UInt32Array),
 }
 
 /// Where in a file the rows came from, so that an error can name its line.
 #[derive(Clone)]
-pub struct Lineage<'a> {
+pub struct RowOrigins<'a> {
     pub part: Arc<dyn RowLocator + 'a>,
     /// Each row's index in the part, or `None` if the batch has all the part's rows.
     pub rows: Option<UInt32Array>,
@@ -58,7 +58,7 @@ impl RowLocator for Part<'_> {
     }
 }
 
-impl Column<'_> {
+impl BatchColumn<'_> {
     /// Stands for a column that nothing will read.
     pub fn absent(rows: usize) -> Self {
         Self::Array(Arc::new(NullArray::new(rows)))
@@ -69,7 +69,7 @@ impl Column<'_> {
         let coded = array
             .as_dictionary_opt::<UInt32Type>()
             .filter(|dictionary| dictionary.values().data_type().is_string())?;
-        Some(Self::Picked(
+        Some(Self::Matched(
             MatchedRows::new(vec![coded.values().clone()], coded.values().len()),
             0,
             coded.keys().clone(),
@@ -79,7 +79,7 @@ impl Column<'_> {
     pub fn array(&self) -> Result<ArrayRef> {
         Ok(match self {
             Self::Array(array) => array.clone(),
-            Self::Picked(matched_rows, column, row_indices) => {
+            Self::Matched(matched_rows, column, row_indices) => {
                 matched_rows.take(*column..column + 1, row_indices)?.remove(0)
             }
             Self::Stored(part, column, decoded) => match decoded.get() {
@@ -106,7 +106,7 @@ impl From<RecordBatch> for Batch<'_> {
 
 impl Batch<'_> {
     pub fn new(arrays: Vec<ArrayRef>, rows: usize) -> Self {
-        Self { rows, columns: arrays.into_iter().map(Column::Array).collect(), lineage: None }
+        Self { rows, columns: arrays.into_iter().map(BatchColumn::Array).collect(), lineage: None }
     }
 
     pub fn array(&self, column: usize) -> Result<ArrayRef> {
@@ -122,7 +122,7 @@ impl Batch<'_> {
                 && entries.len() <= 1 << 14
         };
         match &self.columns[column] {
-            Column::Stored(part, part_column, decoded)
+            BatchColumn::Stored(part, part_column, decoded)
                 if decoded.get().is_none()
                     && let Some(coded) = part.coded(*part_column)? =>
             {
@@ -133,7 +133,7 @@ impl Batch<'_> {
                     arrow::compute::cast(&coded, entries.data_type())?
                 })
             }
-            Column::Picked(matched_rows, matched_column, row_indices)
+            BatchColumn::Matched(matched_rows, matched_column, row_indices)
                 if is_small(&matched_rows.arrays()[*matched_column]) =>
             {
                 Ok(Arc::new(arrow::array::DictionaryArray::try_new(
@@ -149,7 +149,7 @@ impl Batch<'_> {
     /// again.
     pub fn with_coded(mut self, arrays: &[ArrayRef]) -> Self {
         self.columns.iter_mut().zip(arrays).for_each(|(column, array)| {
-            *column = Column::of_coded(array).unwrap_or(Column::Array(array.clone()))
+            *column = BatchColumn::of_coded(array).unwrap_or(BatchColumn::Array(array.clone()))
         });
         self
     }
@@ -196,25 +196,25 @@ impl Batch<'_> {
         let mut last: Option<(&UInt32Array, UInt32Array)> = None;
         let mut columns = Vec::with_capacity(self.columns.len());
         for column in &self.columns {
-            let Column::Picked(matched_rows, index, row_indices) = column else {
+            let BatchColumn::Matched(matched_rows, index, row_indices) = column else {
                 let array = column.array()?;
                 columns.push(if array.data_type().is_null() {
-                    Column::absent(rows)
+                    BatchColumn::absent(rows)
                 } else {
-                    Column::Array(select(&array)?)
+                    BatchColumn::Array(select(&array)?)
                 });
                 continue;
             };
             let known =
                 last.take().filter(|(before, _)| same(before, row_indices)).map(|(_, after)| after);
             let after = known.map_or_else(|| select_indices(row_indices), Ok)?;
-            columns.push(Column::Picked(matched_rows.clone(), *index, after.clone()));
+            columns.push(BatchColumn::Matched(matched_rows.clone(), *index, after.clone()));
             last = Some((row_indices, after));
         }
-        let lineage = self.lineage.as_ref().map(|Lineage { part, rows }| {
+        let lineage = self.lineage.as_ref().map(|RowOrigins { part, rows }| {
             let rows =
                 rows.clone().unwrap_or_else(|| UInt32Array::from_iter_values(0..self.rows as u32));
-            select_indices(&rows).map(|rows| Lineage { part: part.clone(), rows: Some(rows) })
+            select_indices(&rows).map(|rows| RowOrigins { part: part.clone(), rows: Some(rows) })
         });
         Ok(Self { rows, columns, lineage: lineage.transpose()? })
     }

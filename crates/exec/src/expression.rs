@@ -127,9 +127,10 @@ impl Expression {
 
     /// Gives the values of [`Self::evaluate`], but computes them once for each entry of a small
     /// dictionary. Returns `None` if that does not apply.
-    fn once_each<'a>(&self, batch: &Batch<'a>) -> Option<crate::Column<'a>> {
+    fn once_each<'a>(&self, batch: &Batch<'a>) -> Option<crate::BatchColumn<'a>> {
         let &[input] = &self.inputs[..] else { return None };
-        let crate::Column::Picked(matched_rows, column, row_indices) = &batch.columns[input] else {
+        let crate::BatchColumn::Matched(matched_rows, column, row_indices) = &batch.columns[input]
+        else {
             return None;
         };
         let entries = &matched_rows.arrays()[*column];
@@ -151,7 +152,7 @@ impl Expression {
         } else {
             row_indices.iter().map(|row_index| row_index.unwrap_or(entries.len() as u32)).collect()
         };
-        Some(crate::Column::Picked(
+        Some(crate::BatchColumn::Matched(
             MatchedRows::new(vec![values], entries_and_null.len()),
             0,
             row_indices,
@@ -159,7 +160,7 @@ impl Expression {
     }
 
     /// Returns the expression's values, or an error that names the first row to fail.
-    pub fn column_of<'a>(&self, batch: &mut Batch<'a>) -> Result<crate::Column<'a>> {
+    pub fn column_of<'a>(&self, batch: &mut Batch<'a>) -> Result<crate::BatchColumn<'a>> {
         match self
             .column
             .map(|index| batch.columns[index].clone())
@@ -172,7 +173,7 @@ impl Expression {
                     |rows| self.evaluate(rows),
                     |error, row| self.locate_error(error, row),
                 )
-                .map(crate::Column::Array),
+                .map(crate::BatchColumn::Array),
         }
     }
 

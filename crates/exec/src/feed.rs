@@ -10,7 +10,7 @@ use thence_runtime::ready;
 use crate::context::ScanContext;
 use crate::node::{Batches, Operator};
 use crate::rows::conform;
-use crate::{Batch, Column, Node, QueryContext};
+use crate::{Batch, BatchColumn, Node, QueryContext};
 
 /// Stands for an input that the caller brings.
 #[derive(Clone, Default)]
@@ -24,7 +24,7 @@ impl Operator for Feed {
     /// Rows from an earlier release's checkpoint may have other types than the plan now gives them.
     fn step<'a>(&self, node: &Node, mut batch: Batch<'a>, _: &QueryContext) -> Result<Batch<'a>> {
         for (column, to) in batch.columns.iter_mut().zip(node.types()) {
-            if let Column::Array(array) = column
+            if let BatchColumn::Array(array) = column
                 && array.data_type().is_primitive()
                 && array.data_type() != to
             {

@@ -9,7 +9,7 @@ use thence_functions::order::comparable;
 use thence_kernels::{KeyTable, Keys, NO_KEY};
 
 use crate::Batch;
-use crate::batch::Column;
+use crate::batch::BatchColumn;
 
 /// Which of a batch's columns make its key.
 #[derive(Clone, Default)]
@@ -67,7 +67,7 @@ fn codes(batch: &Batch<'_>, column: usize, max_codes: usize) -> Result<(Vec<u32>
         Ok((codes, count + 1))
     };
     match &batch.columns[column] {
-        Column::Picked(matched_rows, matched_column, row_indices)
+        BatchColumn::Matched(matched_rows, matched_column, row_indices)
             if matched_rows.arrays()[*matched_column].len() <= max_codes =>
         {
             return with_nulls(
@@ -76,7 +76,7 @@ fn codes(batch: &Batch<'_>, column: usize, max_codes: usize) -> Result<(Vec<u32>
                 row_indices.nulls().cloned(),
             );
         }
-        Column::Array(array) if is_whole(array.data_type()) => {
+        BatchColumn::Array(array) if is_whole(array.data_type()) => {
             let numbers = cast(array, &DataType::Int64)?;
             let numbers = numbers.as_primitive::<Int64Type>();
             if let Some((min, max)) = arrow::compute::min(numbers)
@@ -164,14 +164,14 @@ impl KeyColumns {
 
     pub fn read(&self, batch: &Batch<'_>) -> Result<Keys> {
         if let (&[only], [false]) = (&self.columns[..], &self.nulls_match[..]) {
-            if let Column::Stored(part, column, _) = &batch.columns[only]
+            if let BatchColumn::Stored(part, column, _) = &batch.columns[only]
                 && let Some(coded) = part.coded(*column)?
             {
                 let coded = coded.as_dictionary::<UInt32Type>();
                 return Ok(Keys::from_array(&cast(coded.values(), &DataType::LargeBinary)?)
                     .with_codes(coded.keys().clone()));
             }
-            if let Column::Picked(matched_rows, column, row_indices) = &batch.columns[only]
+            if let BatchColumn::Matched(matched_rows, column, row_indices) = &batch.columns[only]
                 && let entries = &matched_rows.arrays()[*column]
                 && entries.data_type().is_string()
                 && entries.null_count() == 0

@@ -49,8 +49,8 @@ mod watermark;
 mod window;
 
 pub use accumulation::{accumulator, current_state, first_appearances};
-pub use asof::{AsOf, Times};
-pub use batch::{Batch, Column, Lineage, RowLocator, record};
+pub use asof::{AsOfColumns, AsOfJoin};
+pub use batch::{Batch, BatchColumn, RowLocator, RowOrigins, record};
 pub use compile::{Compiler, KeptVersions, column, first_column, scalar, watch_known};
 pub use context::QueryContext;
 pub use explain::explain;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use arrow::datatypes::DataType;
 use datafusion_common::DFSchema;
 use thence_error::{Error, ErrorKind, Message, Result, Retry, lock};
-use thence_files::input::{Column, Size, plain_type};
+use thence_files::input::{FileColumn, Size, plain_type};
 use thence_runtime::{Tasks, then};
 
 use crate::context::ScanContext;
@@ -50,16 +50,16 @@ pub trait Operator: Any + Send + Sync {
 
 /// One of an operator's columns.
 #[derive(Clone)]
-pub struct Output {
+pub struct NodeColumn {
     /// The column's type, which is a [`plain_type`].
     pub data_type: DataType,
     /// The column of a file whose values these are, unchanged.
-    pub origin: Option<Column>,
+    pub origin: Option<FileColumn>,
     /// Whether each batch has the column as a Parquet chunk that the output can copy unchanged.
     pub is_copyable: bool,
 }
 
-impl Output {
+impl NodeColumn {
     pub fn new(data_type: &DataType) -> Self {
         Self { data_type: plain_type(data_type), origin: None, is_copyable: false }
     }
@@ -86,7 +86,7 @@ pub enum ExplainDetail {
 pub struct Node {
     pub operator: Box<dyn Operator>,
     pub inputs: Vec<Node>,
-    pub outputs: Vec<Output>,
+    pub outputs: Vec<NodeColumn>,
     /// A rough upper bound on the output. It is set only if a second scan is cheap and gives the
     /// same batches.
     pub size: Option<Size>,
@@ -104,7 +104,7 @@ impl Node {
         label: String,
         operator: impl Operator + 'static,
         inputs: Vec<Self>,
-        outputs: Vec<Output>,
+        outputs: Vec<NodeColumn>,
     ) -> Self {
         Self {
             operator: Box::new(operator),
@@ -126,8 +126,8 @@ impl Node {
         Self { notices, ..self }
     }
 
-    pub fn moved(&self) -> Vec<Output> {
-        self.outputs.iter().map(Output::moved).collect()
+    pub fn moved(&self) -> Vec<NodeColumn> {
+        self.outputs.iter().map(NodeColumn::moved).collect()
     }
 
     pub fn types(&self) -> impl Iterator<Item = &DataType> {

@@ -12,7 +12,7 @@ use thence_runtime::{ready, then};
 use crate::context::{BatchSize, ScanContext};
 use crate::node::{Batches, Operator};
 use crate::rows::Project;
-use crate::{Batch, Column, Compiler, Node, Outcome, Runner, sink};
+use crate::{Batch, BatchColumn, Compiler, Node, Outcome, Runner, sink};
 
 /// A plan that is being written, some of whose columns are its first scan's chunks.
 pub struct PassthroughColumns {
@@ -29,7 +29,7 @@ impl PassthroughColumns {
         while !scan.inputs.is_empty() {
             scan = scan.inputs.swap_remove(0);
         }
-        let source = |(output, field): (&crate::node::Output, &arrow::datatypes::FieldRef)| {
+        let source = |(output, field): (&crate::node::NodeColumn, &arrow::datatypes::FieldRef)| {
             let name = output.origin.as_ref()?.name();
             (output.is_copyable && name == field.name()).then_some(())?;
             scan.outputs.iter().position(|scanned| {
@@ -100,7 +100,7 @@ impl Operator for Paired {
             for (column, data_type) in node.inputs[1].types().enumerate() {
                 let arrays =
                     pieces.iter().map(|piece| piece.array(column)).collect::<Result<Vec<_>>>()?;
-                whole.columns.push(Column::Array(match &arrays[..] {
+                whole.columns.push(BatchColumn::Array(match &arrays[..] {
                     [] => arrow::array::new_empty_array(data_type),
                     _ => concat(&arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>())?,
                 }));

@@ -8,7 +8,7 @@ use crate::context::ScanContext;
 use crate::node::{Batches, Operator};
 use crate::{Batch, Node};
 
-pub struct Positional;
+pub struct PositionalJoin;
 
 /// One side's rows, to be taken any number at a time.
 struct SideCursor<'a, I> {
@@ -40,7 +40,7 @@ impl<'a, I: Iterator<Item = Result<Batch<'a>>>> SideCursor<'a, I> {
     }
 }
 
-impl Operator for Positional {
+impl Operator for PositionalJoin {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let side = |node: &'a Node| -> Result<_> {
             let decoded = |batch: Batch<'a>| {

@@ -15,9 +15,9 @@ use thence_functions::exactly;
 use thence_runtime::{ready, then};
 
 use crate::context::{BatchSize, ScanContext};
-use crate::node::{Batches, Operator, Output};
+use crate::node::{Batches, NodeColumn, Operator};
 use crate::rows::Project;
-use crate::{Batch, Column, Node, QueryContext};
+use crate::{Batch, BatchColumn, Node, QueryContext};
 
 /// A task's report to the client.
 #[derive(Default, Serialize, Deserialize)]
@@ -52,7 +52,7 @@ impl TaskReport {
 pub struct Received {
     label: String,
     schema: SchemaRef,
-    outputs: Vec<Output>,
+    outputs: Vec<NodeColumn>,
     arrival: Arrival,
     inbox: OnceLock<Inbox>,
     delivery: Option<Arc<Delivery>>,
@@ -67,7 +67,7 @@ impl Received {
         Self {
             label: format!("Rows of stage {stage}"),
             schema: fields.into(),
-            outputs: Output::all(schema),
+            outputs: NodeColumn::all(schema),
             arrival,
             inbox: OnceLock::new(),
             delivery: None,
@@ -143,11 +143,11 @@ impl Operator for Arc<Received> {
             Some(run.into_iter().collect::<Result<Vec<_>>>())
         });
         Ok(then(ready(runs), move |run: Vec<arrow::array::RecordBatch>| {
-            let column = |(index, output): (usize, &Output)| {
+            let column = |(index, output): (usize, &NodeColumn)| {
                 if let [only] = &run[..]
                     && let Some(coded) = only.column(index).as_any_dictionary_opt()
                     && let entries = exactly(coded.values(), &output.data_type)?
-                    && let Some(picked) = Column::of_coded(&coded.with_values(entries))
+                    && let Some(picked) = BatchColumn::of_coded(&coded.with_values(entries))
                 {
                     return Ok(picked);
                 }
@@ -155,7 +155,7 @@ impl Operator for Arc<Received> {
                     .iter()
                     .map(|batch| exactly(batch.column(index), &output.data_type))
                     .collect::<Result<Vec<_>>>()?;
-                Ok(Column::Array(arrow::compute::concat(
+                Ok(BatchColumn::Array(arrow::compute::concat(
                     &arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>(),
                 )?))
             };
@@ -171,7 +171,7 @@ impl Operator for Arc<Received> {
         self.delivery
             .iter()
             .flat_map(|delivery| {
-                TaskReport::sum(delivery.heard().unwrap_or_default()).into_notices()
+                TaskReport::sum(delivery.reports().unwrap_or_default()).into_notices()
             })
             .collect()
     }

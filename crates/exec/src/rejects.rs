@@ -166,7 +166,7 @@ impl<'a> Batch<'a> {
     }
 }
 
-impl crate::batch::Lineage<'_> {
+impl crate::batch::RowOrigins<'_> {
     fn source_row(&self, row: usize) -> usize {
         self.rows.as_ref().map_or(row, |rows| rows.value(row) as usize)
     }

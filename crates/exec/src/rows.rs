@@ -4,10 +4,10 @@ use thence_error::Result;
 use thence_functions::exactly;
 use thence_runtime::{ready, then};
 
-use crate::batch::Column;
+use crate::batch::BatchColumn;
 use crate::context::ScanContext;
 use crate::expression::Expression;
-use crate::node::{Batches, Operator, Output};
+use crate::node::{Batches, NodeColumn, Operator};
 use crate::{Batch, Node, QueryContext};
 
 fn stepped<'s, 'a>(node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
@@ -52,7 +52,7 @@ impl Project {
             return input;
         }
         let output = |&index: &usize| match index.checked_sub(input.outputs.len()) {
-            Some(computed_index) => Output::new(&computed[computed_index].data_type),
+            Some(computed_index) => NodeColumn::new(&computed[computed_index].data_type),
             None => input.outputs[index].clone(),
         };
         let outputs = picked.iter().map(output).collect();
@@ -93,7 +93,7 @@ impl Operator for Project {
             None => error,
         };
         let computed = batch.attempt(query.rejected_rows(), compute, locate_error)?;
-        batch.columns.extend(computed.into_iter().map(Column::Array));
+        batch.columns.extend(computed.into_iter().map(BatchColumn::Array));
         batch.columns = self.picked.iter().map(|&index| batch.columns[index].clone()).collect();
         Ok(batch)
     }
@@ -144,6 +144,6 @@ pub fn conform<'a>(batch: Batch<'a>, node: &Node) -> Result<Batch<'a>> {
         .columns
         .iter()
         .zip(node.types())
-        .map(|(column, to)| Ok(Column::Array(exactly(&column.array()?, to)?)));
+        .map(|(column, to)| Ok(BatchColumn::Array(exactly(&column.array()?, to)?)));
     Ok(Batch { columns: columns.collect::<Result<_>>()?, ..batch })
 }

@@ -15,9 +15,9 @@ use thence_plan::logical::Series;
 use thence_runtime::{Resources, ready, then};
 
 use self::cells::{typed, with_days_ended};
-use crate::batch::{Column, Lineage};
+use crate::batch::{BatchColumn, RowOrigins};
 use crate::context::{BatchSize, ScanContext};
-use crate::node::{Batches, Operator, Output};
+use crate::node::{Batches, NodeColumn, Operator};
 use crate::{Batch, Node, Rejected};
 
 /// The number of rows in a batch whose size is not set by a file.
@@ -45,15 +45,15 @@ impl Scan {
         let part_bytes = resources.part_bytes.min(resources.memory / 12);
         let scan = Self { file, columns, scanned, part_bytes };
         let Self { file: FileTable { table, columns: readings, .. }, columns, scanned, .. } = &scan;
-        let copyable = copies.filter(|_| scan.file.share.is_none()).map(|codec| {
-            table.copyable(scanned, (scanned, scan.part_size(BatchSize::Large)), codec)
-        });
+        let copyable = copies
+            .filter(|_| scan.file.share.is_none())
+            .map(|codec| table.copyable(scanned, scanned, scan.part_size(BatchSize::Large), codec));
         let output = |(index, &column): (usize, &usize)| {
             let ColumnReading { column, data_type, spelling, .. } = &readings[column];
             let origin = spelling.is_none().then(|| table.columns()[*column].clone());
             let is_copyable =
                 origin.is_some() && copyable.as_ref().is_some_and(|flags| flags[index]);
-            Output { data_type: data_type.clone(), origin, is_copyable }
+            NodeColumn { data_type: data_type.clone(), origin, is_copyable }
         };
         let outputs = columns.iter().enumerate().map(output).collect();
         let names: Vec<&str> =
@@ -90,12 +90,12 @@ pub fn read_part<'a>(
     let part = Arc::new(part);
     let stored = columns
         .iter()
-        .map(|&(column, _)| Column::Stored(part.clone(), column, Arc::default()))
+        .map(|&(column, _)| BatchColumn::Stored(part.clone(), column, Arc::default()))
         .collect();
     let mut batch = Batch {
         rows: part.rows(),
         columns: stored,
-        lineage: Some(Lineage { part: part.clone(), rows: None }),
+        lineage: Some(RowOrigins { part: part.clone(), rows: None }),
     };
     for (index, &(column, reading)) in columns.iter().enumerate() {
         if reading.spelling.is_none() {
@@ -121,7 +121,7 @@ pub fn read_part<'a>(
                 batch.attempt(rejected, work, |error, _| error.in_column(part.name(column)))?
             }
         };
-        batch.columns[index] = Column::Array(array);
+        batch.columns[index] = BatchColumn::Array(array);
     }
     Ok(batch)
 }
@@ -154,7 +154,7 @@ impl Operator for Scan {
 pub struct Count(pub Series);
 
 impl Count {
-    pub fn node(self, outputs: Vec<Output>) -> Node {
+    pub fn node(self, outputs: Vec<NodeColumn>) -> Node {
         let rows = self.0.rows;
         Node::new(format!("Range of {rows}"), self, Vec::new(), outputs)
             .sized(Some(Size { rows, bytes: rows.saturating_mul(8) }))

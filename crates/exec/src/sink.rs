@@ -9,9 +9,9 @@ use thence_files::output::{Block, Columns, OutputColumn, OutputFormat, WriteOpti
 use thence_functions::exactly;
 use thence_runtime::then;
 
-use crate::batch::{Column, same};
+use crate::batch::{BatchColumn, same};
 use crate::context::BatchSize;
-use crate::node::Output;
+use crate::node::NodeColumn;
 use crate::{Batch, Compiler, Node, Outcome, QueryContext, Runner, TaskReport};
 
 pub(super) fn compiled(
@@ -112,8 +112,8 @@ pub fn feed<T>(
     Ok((taken, notices(&root, &query)))
 }
 
-fn column(name: &str, output: &Output) -> OutputColumn {
-    let Output { data_type, origin, is_copyable } = output;
+fn column(name: &str, output: &NodeColumn) -> OutputColumn {
+    let NodeColumn { data_type, origin, is_copyable } = output;
     let Some(origin) = origin else {
         // Few readers know what to do with a column of no type.
         let data_type = if data_type.is_null() { DataType::Utf8 } else { data_type.clone() };
@@ -133,24 +133,24 @@ fn block(batch: Batch<'_>, outputs: &[OutputColumn]) -> Result<Block> {
     let mut groups: Vec<Columns> = Vec::new();
     for (column, output) in batch.columns.iter().zip(outputs) {
         match (column, groups.last_mut()) {
-            (Column::Stored(part, column, _), _) if output.copied => {
+            (BatchColumn::Stored(part, column, _), _) if output.copied => {
                 groups.push(Columns::Chunks(part.chunks(*column)?))
             }
-            (Column::Picked(column_rows, index, row_indices), last)
+            (BatchColumn::Matched(column_rows, index, row_indices), last)
                 if *column_rows.arrays()[*index].data_type() == output.data_type =>
             {
                 match last {
-                    Some(Columns::Picked { matched_rows, columns, picks })
+                    Some(Columns::Matched { matched_rows, columns, row_indices: last_indices })
                         if std::sync::Arc::ptr_eq(column_rows, matched_rows)
                             && columns.end == *index
-                            && same(row_indices, picks) =>
+                            && same(row_indices, last_indices) =>
                     {
                         columns.end += 1;
                     }
-                    _ => groups.push(Columns::Picked {
+                    _ => groups.push(Columns::Matched {
                         matched_rows: column_rows.clone(),
                         columns: *index..index + 1,
-                        picks: row_indices.clone(),
+                        row_indices: row_indices.clone(),
                     }),
                 }
             }

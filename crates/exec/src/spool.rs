@@ -61,7 +61,7 @@ pub fn numbered<'s, 'a: 's>(batches: Batches<'s, 'a>) -> Batches<'s, 'a> {
             let mut batch = task()?;
             let row_numbers =
                 UInt64Array::from_iter_values((0..batch.rows as u64).map(|row| number << 32 | row));
-            batch.columns.push(crate::batch::Column::Array(Arc::new(row_numbers) as ArrayRef));
+            batch.columns.push(crate::batch::BatchColumn::Array(Arc::new(row_numbers) as ArrayRef));
             Ok(batch)
         }) as Task<'a, Batch<'a>>)
     }))

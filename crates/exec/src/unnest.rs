@@ -11,7 +11,7 @@ use thence_error::Result;
 use thence_functions::exactly;
 use thence_runtime::{ready, then};
 
-use crate::batch::Column;
+use crate::batch::BatchColumn;
 use crate::context::{BatchSize, ScanContext};
 use crate::node::{Batches, Operator};
 use crate::rows::conform;
@@ -96,7 +96,7 @@ impl Unnest {
                     values,
                     None,
                 )?;
-                piece.columns[column] = Column::Array(Arc::new(run));
+                piece.columns[column] = BatchColumn::Array(Arc::new(run));
             }
             Ok(piece)
         };
@@ -106,7 +106,9 @@ impl Unnest {
     fn unnest<'a>(&self, mut batch: Batch<'a>) -> Result<Batch<'a>> {
         let lists = self.lists(&batch)?;
         let lengths = self.lengths(&batch)?;
-        self.lists.iter().for_each(|&column| batch.columns[column] = Column::absent(batch.rows));
+        self.lists
+            .iter()
+            .for_each(|&column| batch.columns[column] = BatchColumn::absent(batch.rows));
         let rows: UInt32Array = (0u32..)
             .zip(&lengths)
             .flat_map(|(row, &length)| std::iter::repeat_n(row, length))
@@ -117,7 +119,7 @@ impl Unnest {
                 items(list, row).map(Some).chain(std::iter::repeat(None)).take(length)
             };
             let item_indices: UInt64Array = lengths.iter().enumerate().flat_map(padded).collect();
-            batch.columns[column] = Column::Array(take(list.values(), &item_indices, None)?);
+            batch.columns[column] = BatchColumn::Array(take(list.values(), &item_indices, None)?);
         }
         for &column in self.structs.iter().rev() {
             let whole = batch.array(column)?;
@@ -126,7 +128,7 @@ impl Unnest {
                 .as_struct()
                 .columns()
                 .iter()
-                .map(|field| nullif(field, &is_null).map(Column::Array));
+                .map(|field| nullif(field, &is_null).map(BatchColumn::Array));
             batch.columns.splice(column..=column, fields.collect::<Result<Vec<_>, _>>()?);
         }
         Ok(batch)

@@ -11,7 +11,7 @@ use thence_kernels::{NO_WATERMARK, Pace, Watermark};
 use thence_runtime::ready;
 
 use crate::Node;
-use crate::batch::Column;
+use crate::batch::BatchColumn;
 use crate::context::ScanContext;
 use crate::node::{Batches, Operator};
 
@@ -51,7 +51,7 @@ impl Operator for WatermarkColumn {
             let mut batch = batch?;
             let times = batch.array(self.column)?;
             let marks = watermarks(&mut watermark, &ticks(&times)?);
-            batch.columns.push(Column::Array(from_ticks(&marks[1..], times.data_type())?));
+            batch.columns.push(BatchColumn::Array(from_ticks(&marks[1..], times.data_type())?));
             Ok(batch)
         })))
     }

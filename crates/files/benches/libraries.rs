@@ -230,10 +230,10 @@ mod parquet_pages {
         let batch = numbers();
         let indices = UInt32Array::from_iter_values((0..ROWS as u32).map(|row| row / 20));
         let matched_rows = MatchedRows::new(batch.columns().to_vec(), ROWS);
-        let group = || Columns::Picked {
+        let group = || Columns::Matched {
             matched_rows: matched_rows.clone(),
             columns: 0..batch.num_columns(),
-            picks: indices.clone(),
+            row_indices: indices.clone(),
         };
         let block = || Block { rows: ROWS, groups: vec![group()] };
         encode(bencher, code, block, || take_record_batch(&batch, &indices).unwrap());

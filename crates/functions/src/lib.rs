@@ -57,7 +57,7 @@ pub use only::ONLY;
 pub use patterns::LIKE_PATTERN;
 pub use risk::{as_tentative, is_parameter_value, risk, risk_of_root, tentative};
 pub use script::script;
-pub use usable::Usable;
+pub use usable::UsableTime;
 
 pub use arrays::{exactly, fit_results, ticks};
 pub use error::{MapDataFusionError, external, several_rows, tidy};

@@ -18,14 +18,14 @@ use crate::types::{is_zoned, tick};
 
 /// A function that maps a known time to the first value of the type `returns` that is not before
 /// the end of its wait.
-pub struct Usable {
+pub struct UsableTime {
     pub wait: Wait,
     timing: Arc<Timing>,
     returns: DataType,
     signature: Signature,
 }
 
-impl Usable {
+impl UsableTime {
     pub fn new(wait: Wait, timing: Arc<Timing>, returns: DataType) -> Self {
         Self { wait, timing, returns, signature: Signature::any(1, Volatility::Immutable) }
     }
@@ -50,27 +50,27 @@ impl Usable {
     }
 }
 
-impl std::fmt::Debug for Usable {
+impl std::fmt::Debug for UsableTime {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.wait.fmt(f)
     }
 }
 
-impl PartialEq for Usable {
+impl PartialEq for UsableTime {
     fn eq(&self, other: &Self) -> bool {
         (self.wait, &self.returns) == (other.wait, &other.returns)
     }
 }
 
-impl Eq for Usable {}
+impl Eq for UsableTime {}
 
-impl Hash for Usable {
+impl Hash for UsableTime {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.wait.hash(state);
     }
 }
 
-impl ScalarUDFImpl for Usable {
+impl ScalarUDFImpl for UsableTime {
     fn name(&self) -> &str {
         "usable"
     }

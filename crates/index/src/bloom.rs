@@ -8,7 +8,7 @@ use roaring::RoaringBitmap;
 use thence_error::Result;
 
 use crate::wire::{WireReader, put};
-use crate::{Body, Built, Cells, PAGE_ROWS, Value};
+use crate::{Built, Cells, IndexBody, PAGE_ROWS, Value};
 
 /// With this many bits for each distinct value, about one page in 400 is read in vain.
 const BITS: usize = 14;
@@ -61,13 +61,13 @@ impl BloomBuilder {
 }
 
 pub struct Bloom {
-    body: Box<dyn Body>,
+    body: Box<dyn IndexBody>,
     rows: usize,
     blocks: usize,
 }
 
 impl Bloom {
-    pub fn open(tail: &[u8], body: Box<dyn Body>) -> Result<Self> {
+    pub fn open(tail: &[u8], body: Box<dyn IndexBody>) -> Result<Self> {
         let mut tail = WireReader::of_tail(tail)?;
         Ok(Self { body, rows: tail.size()?, blocks: tail.size()? })
     }

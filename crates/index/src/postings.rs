@@ -20,12 +20,12 @@ use roaring::RoaringBitmap;
 use thence_error::Result;
 
 use crate::wire::{WireReader, damaged, put, put_values};
-use crate::{Body, Built, Coded, Set, Value, gaps};
+use crate::{Built, Coded, IndexBody, Set, Value, gaps};
 
 const BLOCK_VALUES: usize = 256;
 
 pub struct Postings {
-    body: Box<dyn Body>,
+    body: Box<dyn IndexBody>,
     rows: u32,
     /// The first value of each block.
     firsts: Vec<Value>,
@@ -98,7 +98,7 @@ impl Postings {
         Built { body, tail }
     }
 
-    pub fn open(tail: &[u8], body: Box<dyn Body>) -> Result<Self> {
+    pub fn open(tail: &[u8], body: Box<dyn IndexBody>) -> Result<Self> {
         let mut tail = WireReader::of_tail(tail)?;
         let rows = tail.number()? as u32;
         let firsts = tail.values()?;

@@ -12,11 +12,11 @@ use crate::Value;
 const VERSION: u64 = 1;
 
 /// Where an index's body is kept.
-pub trait Body: Send + Sync {
+pub trait IndexBody: Send + Sync {
     fn read(&self, range: Range<u64>) -> Result<Bytes>;
 }
 
-impl Body for Bytes {
+impl IndexBody for Bytes {
     fn read(&self, range: Range<u64>) -> Result<Bytes> {
         Ok(self.slice(range.start as usize..range.end as usize))
     }

@@ -25,7 +25,7 @@ pub use counts::{Counts, Lacking, SideCounts};
 pub use findings::Findings;
 pub use job::{join, join_on};
 pub use midnights::Midnights;
-pub use options::{Input, JoinOptions, KeyPair};
+pub use options::{Input, JoinOptions, KeyNames};
 pub use plan::{Side, SideColumn};
 pub use report::Report;
 pub use right_rows::{RightPart, RightSchema, RightTimes};

@@ -24,7 +24,7 @@ pub struct Input {
 
 /// A key column's name on each side.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub struct KeyPair {
+pub struct KeyNames {
     pub left: String,
     pub right: String,
 }
@@ -33,7 +33,7 @@ pub struct KeyPair {
 pub struct JoinOptions {
     pub left: Input,
     pub right: Input,
-    pub by: Vec<KeyPair>,
+    pub by: Vec<KeyNames>,
     pub at: String,
     pub known: String,
     pub event: Option<String>,

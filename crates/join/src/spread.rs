@@ -20,8 +20,8 @@ use arrow::datatypes::UInt64Type;
 use serde::{Deserialize, Serialize};
 use thence_error::{Error, ErrorKind, Result, Retry};
 use thence_exchange::{
-    Arrival, Cluster, Delivery, Inbox, JobSpec, NullKeys, Outbox, RowIndices, Spread, Stage, Task,
-    Work, check_same, from_json, unshippable,
+    Arrival, Cluster, Delivery, Inbox, JobSpec, NullKeys, Outbox, RowIndices, Spread, Stage,
+    StageTask, Work, check_same, from_json, unshippable,
 };
 use thence_files::input::{Extent, Part, Share, Size, Survey, Table};
 use thence_files::output;
@@ -101,7 +101,7 @@ pub(crate) fn join(
     let check_inputs = || tables.into_iter().try_for_each(Table::check_unchanged);
     let task_counts = match parts {
         Some(parts) => {
-            let task_counts = delivery.said::<Counts>();
+            let task_counts = delivery.run_for_reports::<Counts>();
             check_inputs()?;
             task_counts.and_then(|task_counts| parts.commit().map(|()| task_counts))?
         }
@@ -110,7 +110,7 @@ pub(crate) fn join(
             check_inputs()?;
             let matches = inbox?.rows(if is_keyed { Arrival::Merged } else { Arrival::InTurn });
             preview = write(plan, matches, &plan.options.output, pool, progress)?;
-            delivery.heard()
+            delivery.reports()
         })?,
     };
     let mut counts = Counts::default();
@@ -234,7 +234,7 @@ fn matched_rows<P>(
     Ok([matched_rows.take(0..matched_rows.arrays().len(), row_indices)?, vec![is_matched]].concat())
 }
 
-fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()> {
+fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &StageTask<'_>) -> Result<()> {
     let mut outbox = Outbox::new(task);
     let mut counts = Counts::default();
     let pool = &*task.pool;
@@ -349,7 +349,7 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
 }
 
 /// Runs one task of a cluster join, on an executor.
-pub fn perform(task: &Task<'_>) -> Result<()> {
+pub fn perform(task: &StageTask<'_>) -> Result<()> {
     let mut spec: JoinSpec = from_json(&task.job_spec.spec[0])?;
     spec.options.resources = task.pool.resources.clone();
     let [left, right] = open_both(&spec.options, &task.pool)?;

@@ -50,7 +50,8 @@ impl<T: Tick> History<T> {
     /// events, `precedence` counts before the known time does.
     pub fn new<P: Ord>(
         rule: &Rule,
-        (ids, keys): (&[u32], usize),
+        ids: &[u32],
+        keys: usize,
         versions: Versions<'_, T>,
         precedence: impl Fn(usize) -> P,
     ) -> Self {

@@ -27,7 +27,7 @@ pub use number::Number;
 pub use rule::{At, Direction, Event, Known, Rule, Usable, Versions};
 pub use span::{Span, SpanError};
 pub use sweep::{Held, Incoming, Sweep};
-pub use timelines::{Choice, Timelines, edges};
+pub use timelines::{BestMatch, Timelines, edges};
 pub use watermark::{NO_WATERMARK, Pace, Percentile, Watermark};
 pub use windows::Windows;
 pub use zone::{Disambiguation, Zone, ZoneError};

@@ -56,7 +56,8 @@ impl<T: Tick> Sweep<T> {
         &mut self,
         rule: &Rule,
         mut incoming: Option<Incoming<'_, T>>,
-        (ids, at): (&[u32], At<'_, T>),
+        ids: &[u32],
+        at: At<'_, T>,
         mut chosen: impl FnMut(Option<(Held, bool)>),
     ) {
         for (&id, &at) in ids.iter().zip(at.0) {

@@ -22,7 +22,7 @@ use crate::{At, Direction, NO_KEY, Rule, Tick, Versions};
 
 /// The right row chosen for a left row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Choice {
+pub struct BestMatch {
     pub row: u32,
     /// Whether an earlier row has the same key and times, so that only row order decided.
     pub tied: bool,
@@ -118,7 +118,7 @@ impl<T: Tick> Timelines<T> {
         versions: Versions<'_, T>,
         ids: &[u32],
         at: At<'_, T>,
-        mut chosen: impl FnMut(Option<Choice>, usize),
+        mut chosen: impl FnMut(Option<BestMatch>, usize),
     ) {
         let mut seen = 0;
         let mut next = 0;
@@ -156,7 +156,7 @@ impl<T: Tick> Timelines<T> {
                     .count();
                 next += count - 1;
             }
-            chosen(kept.map(|(row, twin)| Choice { row, tied: twin != NO_TWIN }), count);
+            chosen(kept.map(|(row, twin)| BestMatch { row, tied: twin != NO_TWIN }), count);
         }
     }
 }

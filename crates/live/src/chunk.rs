@@ -8,7 +8,7 @@ use arrow::buffer::ScalarBuffer;
 use arrow::compute::{concat_batches, take, take_record_batch};
 use arrow::datatypes::Int64Type;
 use thence_error::Result;
-use thence_exec::{Batch, Lineage, Node, QueryContext, record, with_types};
+use thence_exec::{Batch, Node, QueryContext, RowOrigins, record, with_types};
 use thence_kernels::NO_WATERMARK;
 
 use crate::origin::Trace;
@@ -110,7 +110,7 @@ impl Chunk {
     }
 
     pub fn batch(&self) -> Batch<'static> {
-        let lineage = Lineage { part: Arc::new(self.trace.clone()), rows: None };
+        let lineage = RowOrigins { part: Arc::new(self.trace.clone()), rows: None };
         Batch { lineage: Some(lineage), ..Batch::new(self.columns.clone(), self.rows) }
     }
 

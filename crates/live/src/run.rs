@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use thence_engine::Planner;
-use thence_engine::tables::Status;
+use thence_engine::tables::{RowCounts, Status};
 use thence_error::{Error, ErrorKind, Message, Result, Setting, lock, message};
 use thence_parser::in_sql_words;
 use thence_runtime::cancellation::cancelled;
@@ -219,7 +219,7 @@ impl Run<'_> {
         })?;
         let mut status = lock(status);
         status.state = "running";
-        status.rows = [read, written, late, rejected];
+        status.rows = RowCounts { read, written, late, rejected };
         status.lag = lag;
         status.watermark = self.cx.idleness.least(marks).or(status.watermark.take());
         Ok(())

@@ -16,12 +16,12 @@ use crate::{marks, terms};
 
 /// A relation, and the relations that are joined to it from left to right.
 pub struct JoinChain {
-    pub first: Table,
-    pub joins: Vec<Join>,
+    pub first: TableClause,
+    pub joins: Vec<JoinClause>,
 }
 
 /// A relation in `FROM`, with its alias.
-pub struct Table {
+pub struct TableClause {
     pub relation: Relation,
     pub alias: Option<TableAlias>,
 }
@@ -51,7 +51,7 @@ pub struct SnapshotTime {
 }
 
 pub struct Pivot {
-    pub source: Table,
+    pub source: TableClause,
     pub clauses: PivotClauses,
 }
 
@@ -65,7 +65,7 @@ pub struct PivotClauses {
 }
 
 pub struct Unpivot {
-    pub source: Table,
+    pub source: TableClause,
     pub clauses: UnpivotClauses,
 }
 
@@ -76,10 +76,10 @@ pub struct UnpivotClauses {
     pub nulls: Option<NullInclusion>,
 }
 
-pub struct Join {
+pub struct JoinClause {
     pub method: JoinMethod,
     pub kind: JoinKind,
-    pub right: Table,
+    pub right: TableClause,
     pub constraint: JoinConstraint,
     /// What an error points at: `ASOF` or `POSITIONAL`, or else the right relation.
     pub span: Span,
@@ -188,7 +188,7 @@ type Rest = std::iter::Peekable<std::vec::IntoIter<ast::Join>>;
 impl JoinChain {
     pub fn of(table: TableWithJoins) -> Result<Self> {
         let mut rest = table.joins.into_iter().peekable();
-        let mut first = Table::of(table.relation)?;
+        let mut first = TableClause::of(table.relation)?;
         if let Some(group_by) = rest.next_if(|join| mark_of(join) == Some(marks::GROUP_BY))
             && let Relation::Pivot(pivot) = &mut first.relation
         {
@@ -196,13 +196,13 @@ impl JoinChain {
         }
         let mut joins = Vec::new();
         while let Some(join) = rest.next() {
-            joins.push(Join::of(join, &mut rest)?);
+            joins.push(JoinClause::of(join, &mut rest)?);
         }
         Ok(Self { first, joins })
     }
 }
 
-impl Join {
+impl JoinClause {
     /// Reads the join that begins with `first`, and takes what belongs to it from `rest`.
     fn of(first: ast::Join, rest: &mut Rest) -> Result<Self> {
         let mark = mark_of(&first).map(str::to_owned);
@@ -226,7 +226,7 @@ impl Join {
             Some(_) if constraint == JoinConstraint::None => JoinMethod::Positional,
             Some(_) => return Err(query_error("a POSITIONAL JOIN has no condition").point(span)),
         };
-        let right = Table::of(join.relation)?;
+        let right = TableClause::of(join.relation)?;
         Ok(Self { method, kind, right, constraint, span, quoted: quoted.unwrap_or(span) })
     }
 }
@@ -274,7 +274,7 @@ impl SnapshotTime {
     }
 }
 
-impl Table {
+impl TableClause {
     fn of(factor: TableFactor) -> Result<Self> {
         let (relation, alias) = match factor {
             TableFactor::Table {

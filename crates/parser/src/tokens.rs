@@ -53,12 +53,18 @@ pub(super) fn syntax_error(error: ParserError, tokens: &[TokenWithSpan]) -> Erro
     let is_there = |token: &&TokenWithSpan| {
         location == format!("{}, Column: {}", token.span.start.line, token.span.start.column)
     };
-    let message =
-        match message.strip_prefix("Expected: ").and_then(|rest| rest.split_once(", found: ")) {
-            Some((wanted, "EOF")) => format!("expected {wanted}, but the statement ends"),
-            Some((wanted, found)) => format!("expected {wanted}, but found {found}"),
-            None => message.replacen("Expected: ", "expected ", 1),
-        };
+    let message = match message
+        .strip_prefix("Expected: ")
+        .and_then(|rest| rest.split_once(", found: "))
+    {
+        Some((wanted, "EOF")) => format!("expected {wanted}, but the statement ends"),
+        Some((wanted, found)) => format!("expected {wanted}, but found {found}"),
+        None if message.starts_with("Could not parse") => {
+            "this is not a whole number in range".to_owned()
+        }
+        None if message.starts_with("No infix parser") => "there is no such operator".to_owned(),
+        None => message.replacen("Expected: ", "expected ", 1),
+    };
     let end = at(tokens[tokens.len() - 1].span.end);
     let span = tokens.iter().find(is_there).map_or(end, |token| token.span);
     query_error(message).coded(ErrorCode::Syntax).point(span)

@@ -35,7 +35,7 @@ pub struct Snapshot {
     /// Whether rows come in order of their ordinals, and not as they are stored.
     pub is_ordered: bool,
     pub uses_indexes: bool,
-    takes_filters: bool,
+    pub(crate) takes_filters: bool,
     /// Keeps the files of a table that a query scans, even if it is dropped.
     _lease: Option<Arc<Lease>>,
     /// Records each scan, if the statement is in a transaction.
@@ -43,21 +43,16 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn new(
-        table: Arc<Table>,
-        manifest: Arc<Manifest>,
-        shape: Arc<Shape>,
-        uses_indexes: bool,
-        takes_filters: bool,
-    ) -> Self {
+    /// Makes a snapshot whose scans take filters, and use no index.
+    pub fn new(table: Arc<Table>, manifest: Arc<Manifest>, shape: Arc<Shape>) -> Self {
         Self {
             table,
             manifest,
             shape,
             only: None,
             is_ordered: true,
-            uses_indexes,
-            takes_filters,
+            uses_indexes: false,
+            takes_filters: true,
             _lease: None,
             recorder: None,
         }
@@ -118,15 +113,19 @@ impl Snapshot {
         Self { manifest: Arc::new(manifest), ..self.clone() }
     }
 
-    /// Returns a scan of some segments' rows, with their ordinals.
-    pub fn rows(&self, segments: &[Arc<Segment>], is_ordered: bool) -> Result<LogicalPlanBuilder> {
-        let source = Self {
-            only: Some(segments.into()),
-            is_ordered,
-            uses_indexes: false,
-            takes_filters: true,
-            ..self.clone()
-        };
+    /// Returns a scan of some segments' rows, with their ordinals, in the order that they are stored.
+    pub fn rows(&self, segments: &[Arc<Segment>]) -> Result<LogicalPlanBuilder> {
+        Self { is_ordered: false, ..self.clone() }.scan_of(segments)
+    }
+
+    /// As [`Self::rows`], in order of their ordinals.
+    pub fn ordered_rows(&self, segments: &[Arc<Segment>]) -> Result<LogicalPlanBuilder> {
+        Self { is_ordered: true, ..self.clone() }.scan_of(segments)
+    }
+
+    fn scan_of(self, segments: &[Arc<Segment>]) -> Result<LogicalPlanBuilder> {
+        let source =
+            Self { only: Some(segments.into()), uses_indexes: false, takes_filters: true, ..self };
         LogicalPlanBuilder::scan("rows", Arc::new(source), None).map_df_err()
     }
 }

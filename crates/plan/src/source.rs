@@ -8,7 +8,7 @@ use datafusion_expr::{Expr, LogicalPlan, TableScan, lit};
 use thence_error::{Error, ErrorCode, ErrorKind, Result, query_error};
 use thence_files::input::find_column;
 use thence_functions::types::{is_calendar, is_zoned};
-use thence_functions::{MapDataFusionError, Usable, types};
+use thence_functions::{MapDataFusionError, UsableTime, types};
 use thence_join::{Precision, Terms, TickWidth, Timing, Wait};
 use thence_kernels::{Pace, Span, Zone};
 
@@ -231,7 +231,7 @@ impl Declared {
         if is_calendar(data_type) && is_calendar(&at.data_type) {
             let terms = Terms { wait, ..Terms::default() };
             let timing = Timing::declared(&at.data_type, data_type, None, terms, TickWidth::Wide)?;
-            let function = Usable::new(wait, Arc::new(timing), at.data_type.clone());
+            let function = UsableTime::new(wait, Arc::new(timing), at.data_type.clone());
             return Ok(datafusion_expr::ScalarUDF::from(function).call(vec![known]));
         }
         Ok(match wait.delay {

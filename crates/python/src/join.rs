@@ -8,7 +8,7 @@ use thence_error::{Choice, Result};
 use thence_files::input::{ReadOptions, separator};
 use thence_files::output::WriteOptions;
 use thence_files::text::Spelling;
-use thence_join::{Epoch, EpochUnit, Input, JoinOptions, KeyPair, Side, SideColumn};
+use thence_join::{Epoch, EpochUnit, Input, JoinOptions, KeyNames, Side, SideColumn};
 use thence_runtime::quantities::parse_lines;
 
 use crate::arguments::{OutputArguments, ResourceArguments, optional};
@@ -86,7 +86,7 @@ impl JoinArguments {
         Ok(JoinOptions {
             left: self.left.input()?,
             right: self.right.input()?,
-            by: self.by.into_iter().map(|(left, right)| KeyPair { left, right }).collect(),
+            by: self.by.into_iter().map(|(left, right)| KeyNames { left, right }).collect(),
             at: self.at,
             known: self.known,
             event: self.event,

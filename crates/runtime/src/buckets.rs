@@ -108,7 +108,7 @@ impl BucketSlice {
     }
 }
 
-struct Disk {
+struct SpillFile {
     file: SharedFile,
     /// The Arrow IPC schema message, which every fragment's reader needs first.
     header: Buffer,
@@ -119,7 +119,7 @@ struct Disk {
 pub struct Buckets<'a> {
     spill_budget: &'a SpillBudget,
     taken: AtomicUsize,
-    disk: OnceLock<Disk>,
+    disk: OnceLock<SpillFile>,
     fragments: Mutex<Vec<Vec<Fragment>>>,
 }
 
@@ -255,15 +255,19 @@ impl<'a> Buckets<'a> {
         Ok(concat_batches(batches[0].schema_ref(), &batches)?)
     }
 
-    fn disk(&self, header: Vec<u8>) -> Result<&Disk> {
+    fn disk(&self, header: Vec<u8>) -> Result<&SpillFile> {
         if let Some(disk) = self.disk.get() {
             return Ok(disk);
         }
         let file = SharedFile::temporary(&self.spill_budget.temp_dir)?;
-        Ok(self.disk.get_or_init(|| Disk { file, header: Buffer::from_vec(header), end: 0.into() }))
+        Ok(self.disk.get_or_init(|| SpillFile {
+            file,
+            header: Buffer::from_vec(header),
+            end: 0.into(),
+        }))
     }
 
-    fn append(&self, disk: &Disk, bytes: &[u8]) -> Result<u64> {
+    fn append(&self, disk: &SpillFile, bytes: &[u8]) -> Result<u64> {
         self.spill_budget.count_spill(bytes.len() as u64);
         let offset = disk.end.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         let written = disk.file.at(offset).write_all(bytes);

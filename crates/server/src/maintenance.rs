@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use thence_engine::tables::Maintenance;
+use thence_engine::tables::{Maintenance, PendingTask};
 use thence_error::{ErrorKind, Result, guard, lock};
 use thence_plan::snapshot::Snapshot;
-use thence_store::{Entry, Kind, Object, Task};
+use thence_store::{Entry, MaintenanceTask, Object, TaskKind};
 
 use crate::codes::{outcome, summary};
 use crate::context::{ServerContext, back_off};
@@ -29,7 +29,7 @@ pub enum Duty {
 
 /// A kind of task whose last run failed.
 struct FailingTask {
-    kind: Kind,
+    kind: TaskKind,
     /// How many runs in a row have failed.
     failures: u32,
     retry_at: Instant,
@@ -39,7 +39,7 @@ struct FailingTask {
 #[derive(Default)]
 struct Board {
     /// The task that each worker is running, indexed by its [`Duty`].
-    running: [Option<Kind>; 2],
+    running: [Option<TaskKind>; 2],
     /// Reloads that are planned, and have not begun.
     queued: usize,
     failing: Vec<FailingTask>,
@@ -47,14 +47,14 @@ struct Board {
 }
 
 impl Board {
-    fn failures(&self, kind: Kind) -> u32 {
+    fn failures(&self, kind: TaskKind) -> u32 {
         self.failing
             .iter()
             .find(|failure| failure.kind == kind)
             .map_or(0, |failure| failure.failures)
     }
 
-    fn may_run(&self, kind: Kind) -> bool {
+    fn may_run(&self, kind: TaskKind) -> bool {
         !self.running.contains(&Some(kind))
             && self
                 .failing
@@ -94,9 +94,8 @@ impl MaintenanceState {
         work(lock(&self.boards).entry(folder.to_owned()).or_default())
     }
 
-    /// Returns the kind, state and failure count of a table's running, retrying and queued tasks.
-    /// See [`thence_engine::tables::Watch::tasks`].
-    pub fn pending(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)> {
+    /// Returns a table's running, retrying and queued tasks.
+    pub fn pending(&self, folder: &str) -> Vec<PendingTask> {
         self.board(folder, |board| {
             let waiting = board
                 .failing
@@ -109,8 +108,14 @@ impl MaintenanceState {
                 .flatten()
                 .map(|kind| (*kind, "running"))
                 .chain(waiting)
-                .chain(std::iter::repeat_n((Kind::Reload, "queued"), board.queued));
-            tasks.map(|(kind, state)| (kind.name(), state, board.failures(kind))).collect()
+                .chain(std::iter::repeat_n((TaskKind::Reload, "queued"), board.queued));
+            tasks
+                .map(|(kind, state)| PendingTask {
+                    kind: kind.name(),
+                    state,
+                    failures: board.failures(kind),
+                })
+                .collect()
         })
     }
 }
@@ -123,7 +128,7 @@ struct MaintenanceWorker<'s> {
 
 impl MaintenanceWorker<'_> {
     /// Runs one task and records its outcome. A conflict or a cancellation is not a failure.
-    fn perform(&self, table: &Entry, kind: Kind, work: impl FnOnce() -> Result<()>) {
+    fn perform(&self, table: &Entry, kind: TaskKind, work: impl FnOnce() -> Result<()>) {
         let worker = self.duty as usize;
         self.state.board(&table.folder, |board| board.running[worker] = Some(kind));
         let started = Instant::now();
@@ -157,16 +162,17 @@ impl MaintenanceWorker<'_> {
         let layout = &shape.layout;
         let task = self.state.board(&table.folder, |board| {
             if self.duty == Duty::Sealing {
-                return Task::after_write(&manifest, layout, now)
-                    .filter(|task| task.kind == Kind::Seal && board.may_run(task.kind));
+                return MaintenanceTask::after_write(&manifest, layout, now)
+                    .filter(|task| task.kind == TaskKind::Seal && board.may_run(task.kind));
             }
-            let task = Task::due(&manifest, layout, now, now, |kind| board.may_run(kind));
-            board.queued = Task::reloads(&manifest, layout).count()
-                - usize::from(task.as_ref().is_some_and(|task| task.kind == Kind::Reload));
+            let task =
+                MaintenanceTask::due(&manifest, layout, now, now, |kind| board.may_run(kind));
+            board.queued = MaintenanceTask::reloads(&manifest, layout).count()
+                - usize::from(task.as_ref().is_some_and(|task| task.kind == TaskKind::Reload));
             // What is no longer due is no longer failing.
             board.failing.retain(|failure| {
                 task.is_some()
-                    || failure.kind == Kind::Cleanup
+                    || failure.kind == TaskKind::Cleanup
                     || failure.retry_at > Instant::now() - Duration::from_secs(1)
             });
             task
@@ -209,7 +215,7 @@ impl MaintenanceWorker<'_> {
             busy.retain_mut(|(table, (end, maintenance), has_worked)| {
                 let is_busy = self.step(table, maintenance, *end).unwrap_or(false);
                 let needs_cleanup = |board: &mut Board| {
-                    board.may_run(Kind::Cleanup)
+                    board.may_run(TaskKind::Cleanup)
                         && (*has_worked
                             || board
                                 .cleaned
@@ -219,7 +225,9 @@ impl MaintenanceWorker<'_> {
                     && self.duty == Duty::Other
                     && self.state.board(&table.folder, needs_cleanup)
                 {
-                    self.perform(table, Kind::Cleanup, || maintenance.clean_up(maintenance.now()));
+                    self.perform(table, TaskKind::Cleanup, || {
+                        maintenance.clean_up(maintenance.now())
+                    });
                     self.state.board(&table.folder, |board| board.cleaned = Some(Instant::now()));
                 }
                 *has_worked = true;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry};
 use thence_error::Result;
-use thence_store::Kind;
+use thence_store::TaskKind;
 
 /// The upper bounds of the buckets of statements' durations, in seconds.
 const BUCKETS: [f64; 7] = [0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 30.0];
@@ -62,7 +62,7 @@ impl Metrics {
         self.posted_rows.inc_by(rows);
     }
 
-    pub fn task(&self, kind: Kind, result: &Result<()>) {
+    pub fn task(&self, kind: TaskKind, result: &Result<()>) {
         self.tasks.with_label_values(&[kind.name(), outcome(result)]).inc();
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use thence_engine::tables::{Status, Watch};
+use thence_engine::tables::{PendingTask, ServerActivity, Status};
 use thence_engine::{Catalog, PipelineCheck};
 use thence_error::Result;
 use thence_parser::Statement;
@@ -46,12 +46,12 @@ impl PipelineCheck for Server {
 /// Answers the engine's questions about the server's pipelines and tasks.
 struct Watcher(Weak<Server>);
 
-impl Watch for Watcher {
+impl ServerActivity for Watcher {
     fn pipeline(&self, name: &str) -> Option<Status> {
         self.0.upgrade()?.pipelines.status(name)
     }
 
-    fn tasks(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)> {
+    fn tasks(&self, folder: &str) -> Vec<PendingTask> {
         self.0.upgrade().map(|server| server.maintenance.pending(folder)).unwrap_or_default()
     }
 }

@@ -14,7 +14,7 @@ use thence_storage::{NewFile, Storage};
 use crate::turns::Turns;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fault {
+pub enum DiskFault {
     /// The call fails, and does nothing.
     Before,
     /// The call does its work, and fails all the same.
@@ -23,8 +23,8 @@ pub enum Fault {
     Crash,
 }
 
-pub enum Event {
-    Fault(Fault),
+pub enum DiskEvent {
+    Fault(DiskFault),
     /// Runs another process's work before the call.
     Rival(Box<dyn FnOnce() + Send>),
     /// The next commit is made, but its answer is lost. Another process's work runs, and then the
@@ -33,9 +33,9 @@ pub enum Event {
 }
 
 #[derive(Default)]
-struct Script {
+struct FaultScript {
     /// The scheduled event, and how many calls come before it.
-    event: Option<(usize, Event)>,
+    event: Option<(usize, DiskEvent)>,
     is_dead: bool,
 }
 
@@ -43,7 +43,7 @@ struct Script {
 pub struct Disk {
     pub files: Arc<Mutex<BTreeMap<String, Bytes>>>,
     clock: Arc<AtomicI64>,
-    script: Arc<Mutex<Script>>,
+    script: Arc<Mutex<FaultScript>>,
     /// The processes that this one takes turns with, and its own number among them.
     turns: Option<(Arc<Turns>, usize)>,
 }
@@ -75,7 +75,7 @@ impl Disk {
         }
     }
 
-    pub fn schedule(&self, calls: usize, event: Event) {
+    pub fn schedule(&self, calls: usize, event: DiskEvent) {
         self.script.lock().unwrap().event = Some((calls, event));
     }
 
@@ -93,12 +93,12 @@ impl Disk {
         let failure = || Err(io::Error::from(io::ErrorKind::StorageFull));
         let fault = match script.event.take() {
             _ if script.is_dead => return failure(),
-            Some((0, Event::Fault(fault))) => Some(fault),
-            waiting @ Some((_, Event::LostAnswer(_))) => {
+            Some((0, DiskEvent::Fault(fault))) => Some(fault),
+            waiting @ Some((_, DiskEvent::LostAnswer(_))) => {
                 script.event = waiting;
                 None
             }
-            Some((0, Event::Rival(rival))) => {
+            Some((0, DiskEvent::Rival(rival))) => {
                 rival();
                 None
             }
@@ -107,8 +107,8 @@ impl Disk {
                 None
             }
         };
-        script.is_dead = fault == Some(Fault::Crash);
-        let done = if fault == Some(Fault::Before) {
+        script.is_dead = fault == Some(DiskFault::Crash);
+        let done = if fault == Some(DiskFault::Before) {
             failure()
         } else {
             work(&mut self.files.lock().unwrap())
@@ -169,9 +169,10 @@ impl Storage for Disk {
                     && files.insert(name.to_owned(), bytes.to_vec().into()).is_none())
             })
         };
-        let is_lost = |(_, event): &mut (usize, Event)| matches!(event, Event::LostAnswer(_));
+        let is_lost =
+            |(_, event): &mut (usize, DiskEvent)| matches!(event, DiskEvent::LostAnswer(_));
         let lost = self.script.lock().unwrap().event.take_if(is_lost);
-        if let Some((_, Event::LostAnswer(rival))) = lost {
+        if let Some((_, DiskEvent::LostAnswer(rival))) = lost {
             request()?;
             rival();
             return Ok(false);

@@ -4,6 +4,6 @@ mod disk;
 mod seeds;
 mod turns;
 
-pub use disk::{Disk, Event, Fault};
+pub use disk::{Disk, DiskEvent, DiskFault};
 pub use seeds::seeds;
 pub use turns::Turns;

@@ -5,15 +5,15 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use crate::s3::{Object, ObjectWriter};
+use crate::s3::{ObjectWriter, S3Object};
 use crate::{NewFile, S3Url, Storage};
 
-pub struct Bucket(Object);
+pub struct Bucket(S3Object);
 
 impl Bucket {
     /// Commits rest on conditional writes, so a store that ignores them is refused.
     pub fn open(url: &S3Url) -> io::Result<Self> {
-        let root = Object::at(url)?;
+        let root = S3Object::at(url)?;
         root.check_conditional().map(|()| Self(root))
     }
 }

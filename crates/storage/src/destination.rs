@@ -16,7 +16,7 @@ use tempfile::{Builder, SpooledTempFile};
 use thence_error::{Error, Result};
 
 use crate::permissions::Permissions;
-use crate::s3::{Object, ObjectWriter};
+use crate::s3::{ObjectWriter, S3Object};
 use crate::temporary::{Temporary, defer_abandoning};
 use crate::{Location, spill_error};
 
@@ -76,7 +76,7 @@ impl Destination {
                 })?)
             }
             Some(Location::S3(url)) => {
-                Staged::Upload(ObjectWriter::new(Object::at(url).map_err(|cause| {
+                Staged::Upload(ObjectWriter::new(S3Object::at(url).map_err(|cause| {
                     Error::io("create the output", cause).in_file(url.as_str())
                 })?))
             }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use thence_error::{Error, ErrorCode, ErrorKind, Message, Result};
 
-use crate::s3::Object;
+use crate::s3::S3Object;
 use crate::{Location, S3Url, table_format};
 
 /// How deep folders may be nested, which stops a link that makes a loop.
@@ -94,7 +94,7 @@ impl Search<'_> {
         let url = name.as_str();
         let failed = |cause| Error::io("list the folder", cause);
         if !url.ends_with('/')
-            && Object::at(name)
+            && S3Object::at(name)
                 .and_then(|object| object.version())
                 .is_ok_and(|version| version.bytes > 0)
         {
@@ -105,7 +105,7 @@ impl Search<'_> {
             .and_then(|first| url[..first].rfind('/'))
             .unwrap_or(url.len());
         let mut entries =
-            Object::at(&name.prefix(root_length)).and_then(|root| root.list()).map_err(failed)?;
+            S3Object::at(&name.prefix(root_length)).and_then(|root| root.list()).map_err(failed)?;
         // As on a disk, a name that exists means itself, even with brackets in it.
         while let Some(next) = url[root_length..].split('/').nth(1).filter(|next| !next.is_empty())
         {

@@ -12,12 +12,12 @@ use std::sync::Mutex;
 
 use thence_error::lock;
 
-use crate::s3::{Object, ObjectWriter};
+use crate::s3::{ObjectWriter, S3Object};
 use crate::{S3Url, Scratch};
 
 /// A checkpoint folder in S3, with local copies of its spools, which are the files that only grow.
 pub struct Mirror<const N: usize> {
-    root: Object,
+    root: S3Object,
     pub local: Scratch,
     /// The names of the spools. Lengths are given in this order.
     spools: [&'static str; N],
@@ -30,7 +30,7 @@ pub struct Mirror<const N: usize> {
 impl<const N: usize> Mirror<N> {
     pub fn open(url: &S3Url, spools: [&'static str; N], local: Scratch) -> io::Result<Self> {
         let mirror = Self {
-            root: Object::at(url)?,
+            root: S3Object::at(url)?,
             local,
             spools,
             tags: Mutex::default(),
@@ -54,7 +54,7 @@ impl<const N: usize> Mirror<N> {
         Ok(self.root.join(name).read(None, tag)?.0.into())
     }
 
-    fn piece(&self, spool: &str, offset: u64) -> Object {
+    fn piece(&self, spool: &str, offset: u64) -> S3Object {
         self.root.join(&format!("{spool}/{offset:020}"))
     }
 

@@ -14,7 +14,7 @@ use thence_error::{Error, ErrorKind, Result};
 use crate::destination::{Destination, Staged, sync_rename};
 use crate::folder::LocalFolder;
 use crate::permissions::{Permissions, open_to_owner};
-use crate::s3::{MAX_COPY_BYTES, Object, ObjectFile, ObjectWriter, is_uncertain, uncertain};
+use crate::s3::{MAX_COPY_BYTES, ObjectFile, ObjectWriter, S3Object, is_uncertain, uncertain};
 use crate::temporary::Temporary;
 use crate::{Location, S3Url, SharedFile, Storage, random_id};
 
@@ -110,7 +110,7 @@ impl OutputFolder {
     }
 
     fn publish(&self, url: &S3Url, parts: Vec<(String, PendingPart)>) -> Result<()> {
-        let folder = Object::at(url).map_err(|cause| self.unfinished(cause))?;
+        let folder = S3Object::at(url).map_err(|cause| self.unfinished(cause))?;
         let before = folder.children().map_err(|cause| self.unfinished(cause))?;
         let mark_whole = || ObjectWriter::new(folder.join(SUCCESS)).finish();
         let mut placed = Vec::new();
@@ -142,7 +142,7 @@ impl OutputFolder {
 /// Lists the names in a folder, which need not exist.
 fn children(folder: &Location) -> io::Result<Vec<String>> {
     match folder {
-        Location::S3(url) => Object::at(url)?.children(),
+        Location::S3(url) => S3Object::at(url)?.children(),
         Location::Local(path) => LocalFolder::new(path)?.list(""),
     }
 }
@@ -189,7 +189,7 @@ fn take_permissions(staging: &Path, path: &Path) -> io::Result<()> {
 /// Lists the parts that executors have put in the folder `staging` under `url`. Any that are too
 /// large to copy are uploaded here, so the slow work is done before any part is moved.
 fn staged_parts(url: &S3Url, staging: &str) -> io::Result<Vec<(String, PendingPart)>> {
-    let to = Object::at(url)?;
+    let to = S3Object::at(url)?;
     let from = to.join(staging);
     let pending = |(name, bytes): (String, u64)| {
         let part = match from.join(&name) {
@@ -205,13 +205,13 @@ fn staged_parts(url: &S3Url, staging: &str) -> io::Result<Vec<(String, PendingPa
 
 /// How a part reaches its final name in S3.
 enum PendingPart {
-    Staged(Object),
+    Staged(S3Object),
     /// An upload that only needs finishing.
     Uploaded(ObjectWriter),
 }
 
 impl PendingPart {
-    fn place(self, to: &Object) -> io::Result<()> {
+    fn place(self, to: &S3Object) -> io::Result<()> {
         match self {
             Self::Uploaded(mut writer) => writer.finish(),
             // A store may have a lower limit than S3's. If the copy's answer was only lost, the
@@ -226,7 +226,7 @@ impl PendingPart {
 }
 
 /// Copies an object by way of this process, and returns the unfinished upload.
-fn upload(from: &Object, to: &Object) -> io::Result<ObjectWriter> {
+fn upload(from: &S3Object, to: &S3Object) -> io::Result<ObjectWriter> {
     let reader = SharedFile::remote(ObjectFile::new(from.clone(), from.version()?));
     let mut writer = ObjectWriter::new(to.clone());
     io::copy(&mut io::BufReader::with_capacity(16 << 20, reader), &mut writer)?;

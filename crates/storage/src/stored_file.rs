@@ -5,7 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::s3::{Object, ObjectFile, ObjectVersion};
+use crate::s3::{ObjectFile, ObjectVersion, S3Object};
 use crate::{Location, SharedFile, VersionPin};
 
 #[derive(Clone)]
@@ -13,7 +13,7 @@ enum Found {
     /// A local file is opened for each use, since a folder may hold more files than a process may
     /// keep open.
     Local(PathBuf, Metadata),
-    Object(Object, ObjectVersion),
+    Object(S3Object, ObjectVersion),
 }
 
 /// What was known of a file when it was found.
@@ -40,7 +40,7 @@ impl StoredFile {
                 metadata.is_file().then(|| Found::Local(path.clone(), metadata))
             }
             Location::S3(url) => {
-                let object = Object::at(url)?;
+                let object = S3Object::at(url)?;
                 let version = object.version()?;
                 Some(Found::Object(object, version))
             }

@@ -8,7 +8,7 @@ use foldhash::HashSet;
 use thence_error::{Error, ErrorKind, Result};
 
 use crate::Location;
-use crate::s3::Object;
+use crate::s3::S3Object;
 
 /// For each table format: the folder that marks its parent as a table, the ending of some file's
 /// name in that folder, and what to call the table.
@@ -70,7 +70,7 @@ pub(crate) fn refuse_remote(root: &Path, listing: &[&str], files: &[PathBuf]) ->
         // An access key may be allowed to list only one prefix, so a failure here is no error.
         let has_log = |folder: &&Path| {
             let Location::S3(url) = Location::new(folder) else { return false };
-            let objects = Object::at(&url.join(log)).and_then(|prefix| prefix.list());
+            let objects = S3Object::at(&url.join(log)).and_then(|prefix| prefix.list());
             objects.is_ok_and(|objects| objects.iter().any(|(name, ..)| name.ends_with(ending)))
         };
         let table = folders.find(|folder| tables.contains(*folder));

@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use thence_error::{Result, lock};
 
-use crate::s3::{Object, abort_uploads};
+use crate::s3::{S3Object, abort_uploads};
 use crate::{Location, spill_error};
 
 /// The location of every [`Temporary`].
@@ -30,7 +30,7 @@ pub(crate) fn defer_abandoning() -> MutexGuard<'static, Vec<Location>> {
 fn remove(location: &Location) {
     _ = match location {
         Location::Local(path) => fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)),
-        Location::S3(url) => Object::at(url).and_then(|folder| folder.remove_all()),
+        Location::S3(url) => S3Object::at(url).and_then(|folder| folder.remove_all()),
     };
 }
 

@@ -83,7 +83,7 @@ impl Entries {
 
 /// The catalog at one moment: its entries, and the bookkeeping of joint commits and drops.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Catalog {
+pub struct CatalogState {
     /// Stored beside the other fields. Every key has a space in it, so none is taken for a field.
     #[serde(flatten)]
     pub entries: Arc<Entries>,
@@ -110,7 +110,7 @@ pub struct Catalog {
     pub(crate) dropped: BTreeMap<String, i64>,
 }
 
-impl Catalog {
+impl CatalogState {
     /// Whether a joint commit after `sequence` has made, written to or dropped the table in this
     /// folder.
     pub fn is_written_since(&self, folder: &str, sequence: u64) -> bool {
@@ -151,9 +151,9 @@ pub enum CatalogChange {
     Update(Update),
 }
 
-impl Contents for Catalog {}
+impl Contents for CatalogState {}
 
-impl JournalState for Catalog {
+impl JournalState for CatalogState {
     type Change = CatalogChange;
 
     fn apply(&mut self, change: CatalogChange, _: Option<RecordBatch>) -> Result<()> {

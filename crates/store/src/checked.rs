@@ -154,7 +154,7 @@ impl Checked {
     }
 }
 
-impl thence_index::Body for Checked {
+impl thence_index::IndexBody for Checked {
     fn read(&self, range: Range<u64>) -> Result<Bytes> {
         Checked::read(self, range)
     }

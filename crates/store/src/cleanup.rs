@@ -9,7 +9,7 @@ use thence_storage::{Readers, stamp_of};
 
 use crate::catalog::Update;
 use crate::database::TABLES;
-use crate::{Change, Database, Manifest, Store, Table, secrets};
+use crate::{Change, DatabaseFolder, Manifest, Store, Table, secrets};
 
 /// A file that is in no manifest may be a running writer's, until it is this many milliseconds old.
 const ABANDONED_AFTER: i64 = 24 * 3_600_000;
@@ -71,7 +71,7 @@ impl Table {
     }
 }
 
-impl Database {
+impl DatabaseFolder {
     /// Deletes a table's folder or a secret's file, unless a query holds a lease on it.
     /// Returns whether it did.
     fn discard_unread(&self, name: &str) -> Result<bool> {

@@ -53,7 +53,8 @@ impl Table {
     pub fn commit(
         &self,
         drafts: &Drafts<'_>,
-        (mut change, rows): (Change, Option<RecordBatch>),
+        mut change: Change,
+        rows: Option<RecordBatch>,
         holds: impl Fn(&Manifest, &Change) -> Result<bool>,
     ) -> Result<bool> {
         change.at = self.store.now();

@@ -6,26 +6,26 @@ use std::sync::{Arc, Mutex};
 use thence_error::{Result, lock};
 use thence_storage::{Lease, stamped};
 
-use crate::catalog::{Catalog, CatalogChange, Update};
+use crate::catalog::{CatalogChange, CatalogState, Update};
 use crate::journal::Journal;
 use crate::storage::SharedLease;
 use crate::{Definition, Entries, Store, Table};
 
 pub(crate) const TABLES: &str = "tables";
 
-pub struct Database {
+pub struct DatabaseFolder {
     pub store: Store,
-    pub(crate) journal: Arc<Journal<Catalog>>,
+    pub(crate) journal: Arc<Journal<CatalogState>>,
     /// The tables that have been opened, by folder. Each remembers how far it has read its journal.
     tables: Mutex<BTreeMap<String, Arc<Table>>>,
     lease: SharedLease,
 }
 
-impl Journal<Catalog> {
+impl Journal<CatalogState> {
     /// Commits the update that `propose` returns for the latest catalog, if it returns one.
     pub(crate) fn update(
         &self,
-        mut propose: impl FnMut(&Catalog) -> Result<Option<Update>>,
+        mut propose: impl FnMut(&CatalogState) -> Result<Option<Update>>,
     ) -> Result<bool> {
         self.commit(|catalog| {
             Ok(propose(catalog)?.map(|update| (CatalogChange::Update(update), None)))
@@ -33,7 +33,7 @@ impl Journal<Catalog> {
     }
 }
 
-impl Database {
+impl DatabaseFolder {
     /// Creates a handle on the database, without reading or writing anything.
     pub fn new(store: Store) -> Self {
         Self {
@@ -51,7 +51,7 @@ impl Database {
         self.lease.take(&self.store, TABLES).ok()
     }
 
-    pub fn catalog(&self) -> Result<Arc<Catalog>> {
+    pub fn catalog(&self) -> Result<Arc<CatalogState>> {
         self.journal.state()
     }
 

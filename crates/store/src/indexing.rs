@@ -6,10 +6,12 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 use bytes::Bytes;
 use thence_error::{Error, Result};
-use thence_index::{Bloom, BloomBuilder, Body, Built, Coded, Coder, Postings, StarTree, Value};
+use thence_index::{
+    Bloom, BloomBuilder, Built, Coded, Coder, IndexBody, Postings, StarTree, Value,
+};
 
 use crate::checked::Checked;
-use crate::{Drafts, Field, IndexFile, Layout, Method, Picks, Segment, Table, Tier, Wanted};
+use crate::{Drafts, Field, IndexFile, Layout, Method, Segment, SelectedRows, Table, Tier, Wanted};
 
 /// About what building an index holds for each cell: its code, and its place in a sorted order.
 const BUILD_BYTES_PER_CELL: usize = 16;
@@ -28,7 +30,7 @@ impl Opened {
         layout: &Layout,
         wanted: &Wanted,
         tail: &[u8],
-        body: Box<dyn Body>,
+        body: Box<dyn IndexBody>,
     ) -> Result<(Self, u64)> {
         Ok(match wanted.method {
             Method::Bloom => (Self::Bloom(Bloom::open(tail, body)?), 0),
@@ -60,7 +62,7 @@ impl Table {
         let read = |range: Range<usize>| {
             take(
                 range.clone(),
-                self.read(segment, field, &Picks { range, mask: None }, wants_codes)?,
+                self.read(segment, field, &SelectedRows { range, mask: None }, wants_codes)?,
             )
         };
         self.stretches(segment, u32::MAX as usize)?.into_iter().try_for_each(read)

@@ -27,7 +27,7 @@ use crate::catalog::Update;
 use crate::journal::may_have_committed;
 use crate::manifest::JointTicket;
 use crate::secrets::is_confidential;
-use crate::{Assignment, Catalog, Change, Database, Drafts, Manifest, Object, Table};
+use crate::{Assignment, CatalogState, Change, DatabaseFolder, Drafts, Manifest, Object, Table};
 
 /// How long a writer waits for the catalog to decide another writer's intent.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -94,7 +94,7 @@ impl Table {
 
 /// A joint commit under way. If it is dropped undecided, it takes its intents back.
 pub struct JointCommit<'d> {
-    database: &'d Database,
+    database: &'d DatabaseFolder,
     ticket: JointTicket,
     tables: Vec<Arc<Table>>,
     /// Whether the catalog committed it, or `None` if that is not known.
@@ -111,7 +111,7 @@ pub enum Decision {
 }
 
 impl<'d> JointCommit<'d> {
-    pub fn begin(database: &'d Database) -> Result<Self> {
+    pub fn begin(database: &'d DatabaseFolder) -> Result<Self> {
         let ticket = JointTicket { id: random_id(), epoch: database.catalog()?.epoch };
         Ok(Self { database, ticket, tables: Vec::new(), outcome: Some(false) })
     }
@@ -127,7 +127,7 @@ impl<'d> JointCommit<'d> {
     ) -> Result<bool> {
         self.tables.push(table.clone());
         let change = Change { intends: Some(self.ticket), ..change };
-        table.commit(&Drafts::new(table), (change, rows), holds)
+        table.commit(&Drafts::new(table), change, rows, holds)
     }
 
     /// Returns the manifest of a table that the writer only read, or `None` if it holds another
@@ -167,7 +167,7 @@ impl<'d> JointCommit<'d> {
     /// for how many milliseconds a query may go on reading the table in a folder.
     pub fn decide(
         mut self,
-        mut edit: impl FnMut(&Catalog) -> Result<Option<Vec<Assignment>>>,
+        mut edit: impl FnMut(&CatalogState) -> Result<Option<Vec<Assignment>>>,
         grace: impl Fn(&str) -> i64,
     ) -> Result<Decision> {
         let database = self.database;

@@ -28,7 +28,7 @@ use thence_index::{Bounds, Cells};
 
 use crate::checked::File;
 use crate::journal::{Contents, JournalState};
-use crate::{Definition, Report, Segment, Tier};
+use crate::{Definition, Segment, TaskRecord, Tier};
 
 /// A piece of the log takes in the next while it has fewer rows than this.
 const PIECE_ROWS: u64 = 1_024;
@@ -64,7 +64,7 @@ pub struct Manifest {
     pub jobs: BTreeMap<String, Mark>,
     /// Each request's key, and the rows that it wrote.
     pub requests: VecDeque<(Arc<str>, u64)>,
-    pub reports: Vec<Arc<Report>>,
+    pub reports: Vec<Arc<TaskRecord>>,
     /// Files that a query may still be reading, and when each was replaced.
     pub(crate) retired: Vec<(Arc<str>, i64)>,
     /// No file that was begun before this can be committed any more.
@@ -135,7 +135,7 @@ pub struct Change {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<(Arc<str>, u64)>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub report: Option<Arc<Report>>,
+    pub report: Option<Arc<TaskRecord>>,
     /// Retired files that are gone.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub deleted: Vec<Arc<str>>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use thence_error::Result;
 
-use crate::{Kind, Layout, Manifest, Segment, Table, Tier};
+use crate::{Layout, Manifest, Segment, Table, TaskKind, Tier};
 
 /// Past either of these, the log's rows go to a file.
 const LOG_ROWS: u64 = 1 << 16;
@@ -18,16 +18,16 @@ const PATIENCE: i64 = 3_600_000;
 /// One maintenance task: its kind, and the ids of the segments and the ordinals of the log that it
 /// reads.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Task {
-    pub kind: Kind,
+pub struct MaintenanceTask {
+    pub kind: TaskKind,
     pub segments: Vec<u64>,
     pub log: Option<(u64, u64)>,
     /// A move takes the rows before this time, and retention has found them expired.
     pub before: Option<i64>,
 }
 
-impl Task {
-    fn new<'s>(kind: Kind, segments: impl IntoIterator<Item = &'s Arc<Segment>>) -> Self {
+impl MaintenanceTask {
+    fn new<'s>(kind: TaskKind, segments: impl IntoIterator<Item = &'s Arc<Segment>>) -> Self {
         Self {
             kind,
             segments: segments.into_iter().map(|segment| segment.id).collect(),
@@ -69,7 +69,7 @@ impl Task {
         Self {
             log: manifest.logged(),
             ..Self::new(
-                Kind::Seal,
+                TaskKind::Seal,
                 manifest.segments.iter().filter(|segment| segment.tier == Tier::Consuming),
             )
         }
@@ -97,7 +97,7 @@ impl Task {
             .iter()
             .fold((0, 0), |(rows, bytes), piece| (rows + piece.rows, bytes + piece.bytes()));
         (!Self::fits_log(rows, bytes) || manifest.log.len() >= MAX_PIECES)
-            .then(|| Self { log: manifest.logged(), ..Self::new(Kind::Spill, []) })
+            .then(|| Self { log: manifest.logged(), ..Self::new(TaskKind::Spill, []) })
     }
 
     /// One task for each segment that lacks a derived column or an index, or has one too many.
@@ -106,7 +106,7 @@ impl Task {
             .segments
             .iter()
             .filter(|segment| segment.tier != Tier::Consuming && !layout.is_complete(segment));
-        stale.map(|segment| Self::new(Kind::Reload, [segment]))
+        stale.map(|segment| Self::new(TaskKind::Reload, [segment]))
     }
 
     /// Returns a seal if the consuming segment lacks a derived column, which it can store only by
@@ -170,7 +170,7 @@ impl Task {
             .min()
             .map_or(end, |start| time.window(start).start);
         Some(
-            Self::new(Kind::Move, due().filter(|segment| first(segment) < oldest.end))
+            Self::new(TaskKind::Move, due().filter(|segment| first(segment) < oldest.end))
                 .until(before),
         )
     }
@@ -182,7 +182,7 @@ impl Task {
             segment.tier == Tier::Offline
                 && layout.times(segment).is_some_and(|range| range.1 < end)
         });
-        Some(Self::new(Kind::Retention, expired).until(end))
+        Some(Self::new(TaskKind::Retention, expired).until(end))
             .filter(|task| !task.segments.is_empty())
     }
 
@@ -204,8 +204,9 @@ impl Task {
                     length = index + 1;
                 }
             }
-            (length > 1)
-                .then(|| Self::new(Kind::Compact, realtime[start..start + length].iter().copied()))
+            (length > 1).then(|| {
+                Self::new(TaskKind::Compact, realtime[start..start + length].iter().copied())
+            })
         })
     }
 
@@ -218,7 +219,7 @@ impl Task {
         layout: &Layout,
         until: i64,
         now: i64,
-        may_run: impl Fn(Kind) -> bool,
+        may_run: impl Fn(TaskKind) -> bool,
     ) -> Option<Self> {
         let has_no_time = layout.settings.time.is_some_and(|time| {
             manifest.all().any(|segment| layout.bounds(segment, time.column).is_none())

@@ -26,13 +26,13 @@ use crate::{DataFile, Field, ORDINAL, Segment, Table};
 
 /// A selection of a segment's rows.
 #[derive(Clone)]
-pub struct Picks {
+pub struct SelectedRows {
     pub range: Range<usize>,
     /// Which rows of the range are selected. `None` selects them all.
     pub mask: Option<BooleanBuffer>,
 }
 
-impl Picks {
+impl SelectedRows {
     pub fn count(&self) -> usize {
         self.mask.as_ref().map_or(self.range.len(), BooleanBuffer::count_set_bits)
     }
@@ -185,10 +185,10 @@ impl Parquet {
             ..self.edges.partition_point(|&edge| edge < rows.end)
     }
 
-    fn read(&self, column: usize, picks: &Picks, wants_codes: bool) -> Result<ArrayRef> {
-        let groups = self.groups(&picks.range);
+    fn read(&self, column: usize, selection: &SelectedRows, wants_codes: bool) -> Result<ArrayRef> {
+        let groups = self.groups(&selection.range);
         let schema = self.plain.parquet_schema();
-        let runs = picks.runs();
+        let runs = selection.runs();
         let first = self.edges[groups.start];
         let length = self.edges[groups.end] - self.edges[groups.start];
         let leaves =
@@ -200,7 +200,7 @@ impl Parquet {
             && chunks().all(|chunk| chunk.dictionary_page_offset().is_some());
 
         let mut ahead = (0, Bytes::new());
-        let mut ranges = runs.clone().unwrap_or_else(|| vec![picks.range.clone()]);
+        let mut ranges = runs.clone().unwrap_or_else(|| vec![selection.range.clone()]);
         ranges.iter_mut().for_each(|range| *range = range.start - first..range.end - first);
         let count: usize = ranges.iter().map(Range::len).sum();
         if groups.len() == 1 && (2 * count > length || ranges.len() > 32) {
@@ -240,7 +240,7 @@ impl Parquet {
             lock(&failure).take().unwrap_or_else(|| self.body.store.damaged(&self.body.name, cause))
         };
         let array = catch_panic(decode).flatten().map_err(failed)?.column(0).clone();
-        if runs.is_some() { Ok(array) } else { picks.filter(array) }
+        if runs.is_some() { Ok(array) } else { selection.filter(array) }
     }
 
     /// Returns a column's bounds in each row group. The Parquet library's statistics leave NaN out,
@@ -320,26 +320,26 @@ impl Table {
         &self,
         segment: &Segment,
         field: &Field,
-        picks: &Picks,
+        selection: &SelectedRows,
         wants_codes: bool,
     ) -> Result<ArrayRef> {
-        let Range { start, end } = picks.range;
+        let Range { start, end } = selection.range;
         match (
             segment.logged.as_ref().and_then(|(rows, _)| rows.column_by_name(&field.key)),
             segment.find(&field.key),
         ) {
-            (Some(logged), _) => picks.filter(logged.slice(start, end - start)),
-            _ if picks.count() == 0 => Ok(new_empty_array(&field.data_type)),
+            (Some(logged), _) => selection.filter(logged.slice(start, end - start)),
+            _ if selection.count() == 0 => Ok(new_empty_array(&field.data_type)),
             (_, Some((file, column))) => {
-                let array = self.parquet(segment, file)?.read(column, picks, wants_codes)?;
+                let array = self.parquet(segment, file)?.read(column, selection, wants_codes)?;
                 Ok(if field.data_type.is_nested() {
                     cast(&array, &field.data_type)?
                 } else {
                     array
                 })
             }
-            _ if field.key != ORDINAL => Ok(new_null_array(&field.data_type, picks.count())),
-            _ => Ok(Arc::new(match &picks.mask {
+            _ if field.key != ORDINAL => Ok(new_null_array(&field.data_type, selection.count())),
+            _ => Ok(Arc::new(match &selection.mask {
                 Some(mask) => Int64Array::from(
                     mask.set_indices().map(|offset| (start + offset) as i64).collect::<Vec<_>>(),
                 ),

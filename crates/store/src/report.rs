@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// The kind of a maintenance task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum TaskKind {
     /// Writes the log's rows to a file of the consuming segment.
     Spill,
     Seal,
@@ -17,7 +17,7 @@ pub enum Kind {
     Cleanup,
 }
 
-impl Kind {
+impl TaskKind {
     pub fn name(self) -> &'static str {
         ["spill", "seal", "compact", "move", "reload", "retention", "backfill", "cleanup"]
             [self as usize]
@@ -26,8 +26,8 @@ impl Kind {
 
 /// The record of one run of a maintenance task.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Report {
-    pub kind: Kind,
+pub struct TaskRecord {
+    pub kind: TaskKind,
     pub started: i64,
     pub finished: i64,
     pub rows_in: u64,

@@ -8,7 +8,7 @@ use thence_storage::stamped;
 
 use crate::catalog::Update;
 use crate::envelope::Envelope;
-use crate::{Database, Entry};
+use crate::{DatabaseFolder, Entry};
 
 pub(crate) const FOLDER: &str = "secrets";
 
@@ -29,7 +29,7 @@ pub(crate) fn is_confidential(sql: &str) -> bool {
         || urls.any(has_user)
 }
 
-impl Database {
+impl DatabaseFolder {
     /// Returns the entry, with its statement moved to a private file if it may hold a password.
     pub fn conceal(&self, entry: Entry) -> Result<Entry> {
         if !is_confidential(&entry.sql) {
@@ -66,7 +66,7 @@ impl Database {
 }
 
 /// Moves the statements with passwords, which format 1 kept in the catalog, to private files.
-pub(crate) fn move_out(database: &Database) -> Result<()> {
+pub(crate) fn move_out(database: &DatabaseFolder) -> Result<()> {
     let entries = database.entries()?;
     for (key, exposed) in entries.0.iter().filter(|(_, entry)| is_confidential(&entry.sql)) {
         let concealed = database.conceal(exposed.clone())?;

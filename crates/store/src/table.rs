@@ -10,19 +10,19 @@ use thence_storage::Lease;
 use crate::checked::Checked;
 use crate::journal::Journal;
 use crate::storage::SharedLease;
-use crate::{Catalog, Change, Definition, IndexFile, Manifest, Mark, Segment, Store};
+use crate::{CatalogState, Change, Definition, IndexFile, Manifest, Mark, Segment, Store};
 
 pub struct Table {
     pub store: Store,
     /// The table's folder, relative to the database's.
     pub folder: String,
     pub(crate) journal: Journal<Manifest>,
-    pub(crate) catalog: Arc<Journal<Catalog>>,
+    pub(crate) catalog: Arc<Journal<CatalogState>>,
     lease: SharedLease,
 }
 
 impl Table {
-    pub(crate) fn new(store: Store, folder: String, catalog: Arc<Journal<Catalog>>) -> Self {
+    pub(crate) fn new(store: Store, folder: String, catalog: Arc<Journal<CatalogState>>) -> Self {
         let journal = Journal::new(store.clone(), folder.clone());
         Self { journal, store, folder, catalog, lease: SharedLease::default() }
     }

@@ -13,7 +13,7 @@ use parquet::basic::{Compression, Encoding};
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 use parquet::file::writer::SerializedFileWriter;
 use thence_error::{Error, Result};
-use thence_files::output::{Chunk, write_row_group};
+use thence_files::output::{ColumnChunk, write_row_group};
 use thence_index::{Bounds, Cells, PAGE_ROWS};
 use thence_runtime::{Pool, batch_bytes};
 
@@ -91,7 +91,7 @@ struct RowGroup {
 }
 
 struct EncodedGroup {
-    chunks: Vec<Chunk>,
+    chunks: Vec<ColumnChunk>,
     bounds: Vec<Option<Bounds>>,
 }
 
@@ -103,7 +103,7 @@ struct OpenFile {
     bounds: Vec<Option<Bounds>>,
 }
 
-pub struct Writer<'d> {
+pub struct SegmentWriter<'d> {
     pub drafts: &'d Drafts<'d>,
     /// The fields to store. If the ordinal is not among them, ordinals count from 0 in the order
     /// that the rows are given.
@@ -114,7 +114,7 @@ pub struct Writer<'d> {
     pub group_bytes: usize,
 }
 
-impl<'d> Writer<'d> {
+impl<'d> SegmentWriter<'d> {
     fn arrow_fields(&self) -> Vec<FieldRef> {
         self.fields
             .iter()
@@ -188,7 +188,7 @@ impl<'d> Writer<'d> {
             if matches!(style, ChunkEncoding::Dictionary)
                 && field.data_type().is_primitive()
                 && let Some(chunk) =
-                    Chunk::of_numbers(&array, &alone.schema_descr().column(0), PAGE_ROWS)?
+                    ColumnChunk::of_numbers(&array, &alone.schema_descr().column(0), PAGE_ROWS)?
             {
                 encoded.chunks.push(chunk);
                 encoded.bounds.push(Some(Bounds::of(&array)?));

@@ -9,7 +9,7 @@ use thence_error::Result;
 use thence_exchange::{Cluster, Delivery, JobSpec, Stage, Work};
 use thence_plan::snapshot::Snapshot;
 use thence_runtime::Pool;
-use thence_store::Task;
+use thence_store::MaintenanceTask;
 
 use super::spec::PinnedDatabase;
 use crate::database::Database;
@@ -19,7 +19,7 @@ pub struct MaintenanceSpec {
     pub database: PinnedDatabase,
     pub folder: String,
     /// One maintenance task for each of the stage's tasks.
-    pub tasks: Vec<Task>,
+    pub tasks: Vec<MaintenanceTask>,
     /// When the tasks began.
     pub started: i64,
 }
@@ -29,7 +29,7 @@ pub fn submit_maintenance(
     cluster: &Arc<dyn Cluster>,
     database: &Database,
     snapshot: &Snapshot,
-    tasks: &[Task],
+    tasks: &[MaintenanceTask],
     started: i64,
     pool: &Pool,
 ) -> Result<Delivery> {

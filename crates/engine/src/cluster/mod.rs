@@ -193,7 +193,7 @@ pub fn write(plan: &LogicalPlan, runner: &Runner, output: &WriteOptions) -> Resu
         None,
     )?;
     let Some(parts) = parts else { return thence_exec::write(&result, &runner.local(), output) };
-    let report = TaskReport::sum(delivery.said()?);
+    let report = TaskReport::sum(delivery.run_for_reports()?);
     parts.commit().map(|()| Outcome {
         rows: Some(report.written),
         notices: report.into_notices(),

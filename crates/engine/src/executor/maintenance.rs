@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use thence_error::Result;
-use thence_exchange::{Outbox, Task, from_json};
+use thence_exchange::{Outbox, StageTask, from_json};
 use thence_store::Drafts;
 
 use crate::catalog::Catalog;
@@ -11,7 +11,7 @@ use crate::cluster::MaintenanceSpec;
 use crate::session::Session;
 
 /// Runs one maintenance task on an executor, and sends back what it built.
-pub(super) fn run(task: &Task<'_>) -> Result<()> {
+pub(super) fn run(task: &StageTask<'_>) -> Result<()> {
     let spec = from_json::<MaintenanceSpec>(&task.job_spec.spec[0])?;
     let outbox = Outbox::new(task);
     let catalog =

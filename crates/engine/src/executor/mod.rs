@@ -4,10 +4,10 @@ mod maintenance;
 mod query;
 
 use thence_error::Result;
-use thence_exchange::{Task, Work};
+use thence_exchange::{StageTask, Work};
 
 /// Runs any task of a cluster's job.
-pub fn perform(task: &Task<'_>) -> Result<()> {
+pub fn perform(task: &StageTask<'_>) -> Result<()> {
     task.attempt(|| match task.job_spec.work {
         Work::Query => query::run(task),
         Work::Join => thence_join::perform(task),

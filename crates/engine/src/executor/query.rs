@@ -7,7 +7,7 @@ use arrow::datatypes::UInt64Type;
 use chrono::DateTime;
 use datafusion_expr::LogicalPlan;
 use thence_error::{Error, ErrorCode, ErrorKind, Result, lock};
-use thence_exchange::{Inbox, Outbox, RowIndices, Task, check_same, from_json};
+use thence_exchange::{Inbox, Outbox, RowIndices, StageTask, check_same, from_json};
 use thence_exec::{Batch, KeyColumns, RunOptions, Runner, TaskReport};
 use thence_files::input::Extent;
 use thence_plan::logical;
@@ -22,7 +22,7 @@ static LATEST: Mutex<Option<(u64, LogicalPlan)>> = Mutex::new(None);
 
 /// Makes the client's plan, or the plan of its first unanswered question. Fails if an input differs
 /// from the client's.
-fn planned(spec: &QuerySpec, task: &Task<'_>) -> Result<LogicalPlan> {
+fn planned(spec: &QuerySpec, task: &StageTask<'_>) -> Result<LogicalPlan> {
     let Unpacked { catalog, statement, answers } =
         spec.unpack(&task.job_spec.spec, &task.pool.resources)?;
     let remote = Arc::new(Remote::on_executor(answers));
@@ -50,7 +50,7 @@ fn planned(spec: &QuerySpec, task: &Task<'_>) -> Result<LogicalPlan> {
 }
 
 /// Runs one task of a query.
-pub(super) fn run(task: &Task<'_>) -> Result<()> {
+pub(super) fn run(task: &StageTask<'_>) -> Result<()> {
     let spec = from_json::<QuerySpec>(&task.job_spec.spec[0])?;
     let mut outbox = Outbox::new(task);
     let cached = lock(&LATEST).take().filter(|cached| cached.0 == task.job_spec.id);

@@ -31,7 +31,7 @@ use crate::catalog::Catalog;
 use crate::cluster::{ClientStatement, Remote, SentStatement};
 use crate::environment::Environment;
 use crate::planner::Planner;
-use crate::tables::{Loader, Maintenance, Retry};
+use crate::tables::{IdempotencyKey, Loader, Maintenance};
 use crate::{cluster, tables};
 
 pub struct Session {
@@ -221,7 +221,7 @@ impl Session {
         &mut self,
         table: &str,
         rows: Request,
-        request: Option<Retry<'_>>,
+        request: Option<IdempotencyKey<'_>>,
     ) -> Result<Outcome> {
         let load = |environment: &Environment| {
             let loader = Loader::new(environment.table(&Ident::new(table))?, environment)?;
@@ -230,7 +230,7 @@ impl Session {
             let layout = loader.snapshot.layout();
             if let Some(upload) = &rows.upload {
                 let names = upload.table(&rows.path, &rows.options, &environment.runner.pool)?;
-                let typed = |column: &thence_files::input::Column| {
+                let typed = |column: &thence_files::input::FileColumn| {
                     Some((
                         column.name().to_owned(),
                         layout.fields[layout.definition.find(column.name()).ok()?]

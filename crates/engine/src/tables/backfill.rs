@@ -37,7 +37,7 @@ impl Maintenance {
             let from_start = !snapshot.time_is_under(period.start)?;
             is_inside = is_inside.or(snapshot.time_is_under(period.end)?.and(from_start));
         }
-        let rows = snapshot.rows(segments, false)?.filter(is_inside.is_not_true()).map_df_err()?;
+        let rows = snapshot.rows(segments)?.filter(is_inside.is_not_true()).map_df_err()?;
         let like = Segment {
             files: Vec::new(),
             indexes: Vec::new(),

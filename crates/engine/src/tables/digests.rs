@@ -98,13 +98,7 @@ impl Maintenance {
         definition.options.insert("time".to_owned(), "ticks".to_owned());
         let shape =
             self.database.stored()?.shape(Arc::new(definition), &self.environment.binding())?;
-        Ok(Snapshot::new(
-            self.table.clone(),
-            snapshot.manifest.clone(),
-            Arc::new(shape),
-            false,
-            true,
-        ))
+        Ok(Snapshot::new(self.table.clone(), snapshot.manifest.clone(), Arc::new(shape)))
     }
 
     /// The ids of the digests whose rows are all before this time.
@@ -156,8 +150,7 @@ impl Maintenance {
         let change = Change { appended: loaded.segments.clone(), ..Change::default() };
         let new: Vec<_> =
             Manifest::default().with(change, loaded.logged.clone())?.all().cloned().collect();
-        let windows =
-            snapshot.rows(&new, false)?.aggregate([snapshot.window()?], Vec::<Expr>::new());
+        let windows = snapshot.rows(&new)?.aggregate([snapshot.window()?], Vec::<Expr>::new());
         let windows = self.numbers(windows.map_df_err()?)?;
         let Some(&start) = windows.iter().find(|start| unknown.contains(&i128::from(**start)))
         else {
@@ -202,7 +195,7 @@ impl Maintenance {
         let columns =
             || (0..snapshot.layout().fields.len()).map(|column| snapshot.shape.column(column));
         let seen = digests
-            .rows(&old, false)?
+            .rows(&old)?
             .project([named("ticks").alias("\nseen ticks"), named("hash").alias("\nseen hash")])
             .map_df_err()?;
         let mut unseen = fresh.project(columns().chain(digest(snapshot)?)).map_df_err()?;

@@ -18,7 +18,7 @@ use thence_plan::placement::Placement;
 use thence_plan::snapshot::Snapshot;
 use thence_plan::{bind, logical};
 use thence_runtime::batch_bytes;
-use thence_store::{Change, Drafts, Label, Manifest, Mark, Segment, Table, Task, Tier};
+use thence_store::{Change, Drafts, Label, MaintenanceTask, Manifest, Mark, Segment, Table, Tier};
 
 use super::rereading::TargetColumn;
 use super::{Maintenance, rereading};
@@ -44,12 +44,12 @@ pub struct Receipt<'r> {
 
 /// What makes a write safe to send again: the client's name for it, and a digest of its rows.
 #[derive(Clone, Copy)]
-pub struct Retry<'r> {
+pub struct IdempotencyKey<'r> {
     pub key: &'r str,
     pub digest: &'r str,
 }
 
-impl Retry<'_> {
+impl IdempotencyKey<'_> {
     /// Returns the request's name, as a table's manifest records it.
     fn name(self) -> Arc<str> {
         format!("{}\n{}", self.key, self.digest).into()
@@ -277,8 +277,9 @@ impl Loader {
         let mut first = Vec::new();
         let mut rows = 0;
         let mut bytes = 0;
-        let is_few =
-            |rows: u64, bytes| Task::fits_log(rows, bytes) && rows < layout.settings.flush_rows;
+        let is_few = |rows: u64, bytes| {
+            MaintenanceTask::fits_log(rows, bytes) && rows < layout.settings.flush_rows
+        };
         while is_few(rows, bytes) {
             let Some(batch) = batches.next().transpose()? else {
                 let fields = layout.fields[..layout.ordinal()].iter().map(|field| {
@@ -334,9 +335,13 @@ impl Loader {
 
     /// Adds rows that have been [conformed](Self::conform) to the statement's transaction. If the
     /// table has seen this `request`, it writes nothing, and gives the count that it gave then.
-    pub(crate) fn insert(&self, plan: LogicalPlan, request: Option<Retry<'_>>) -> Result<Outcome> {
+    pub(crate) fn insert(
+        &self,
+        plan: LogicalPlan,
+        request: Option<IdempotencyKey<'_>>,
+    ) -> Result<Outcome> {
         let Self { maintenance, snapshot, .. } = self;
-        let request = request.map(Retry::name);
+        let request = request.map(IdempotencyKey::name);
         if let Some(request) = &request
             && let Some(rows) = earlier_rows(request, &snapshot.manifest)?
         {
@@ -394,7 +399,8 @@ impl Loader {
         };
         table.commit(
             &drafts,
-            (Change { appended: segments, job: job.clone(), ..Change::default() }, logged),
+            Change { appended: segments, job: job.clone(), ..Change::default() },
+            logged,
             holds,
         )?;
         receipt

@@ -13,7 +13,8 @@ use thence_plan::logical;
 use thence_plan::snapshot::Snapshot;
 use thence_runtime::Pool;
 use thence_store::{
-    Change, Claim, Drafts, Field, Kind, Label, Report, Segment, Table, Task, Tier, Writer,
+    Change, Claim, Drafts, Field, Label, MaintenanceTask, Segment, SegmentWriter, Table, TaskKind,
+    TaskRecord, Tier,
 };
 
 use crate::cluster::submit_maintenance;
@@ -95,8 +96,8 @@ impl Maintenance {
         fields: Vec<Field>,
         like: Segment,
         segment_rows: u64,
-    ) -> Writer<'d> {
-        Writer {
+    ) -> SegmentWriter<'d> {
+        SegmentWriter {
             drafts,
             fields,
             like,
@@ -127,7 +128,7 @@ impl Maintenance {
     pub(super) fn store(
         &self,
         rows: LogicalPlanBuilder,
-        writer: Writer<'_>,
+        writer: SegmentWriter<'_>,
         labelled: impl Fn(arrow::array::RecordBatch) -> Result<Vec<(Label, arrow::array::RecordBatch)>>,
     ) -> Result<Vec<Segment>> {
         let plan = logical::optimize(rows.build().map_df_err()?)?;
@@ -156,7 +157,11 @@ impl Maintenance {
             partition,
             ..Segment::default()
         };
-        let rows = snapshot.rows(segments, order.is_empty())?;
+        let rows = if order.is_empty() {
+            snapshot.ordered_rows(segments)
+        } else {
+            snapshot.rows(segments)
+        }?;
         let keys = order
             .iter()
             .chain([&layout.ordinal()])
@@ -191,7 +196,7 @@ impl Maintenance {
                 continue;
             } else if !missing.is_empty() {
                 let rows = snapshot
-                    .rows(&[Arc::new(segment.clone())], false)?
+                    .rows(&[Arc::new(segment.clone())])?
                     .project(missing.iter().map(|&column| snapshot.shape.column(column)))
                     .map_df_err()?;
                 let writer = self.writer(
@@ -228,13 +233,18 @@ impl Maintenance {
         Ok(done)
     }
 
-    pub(super) fn report(&self, kind: Kind, started: i64, period: Option<Range<i128>>) -> Report {
+    pub(super) fn report(
+        &self,
+        kind: TaskKind,
+        started: i64,
+        period: Option<Range<i128>>,
+    ) -> TaskRecord {
         let period = period.map(|period| {
             [period.start, period.end]
                 .map(|edge| edge.clamp(i64::MIN.into(), i64::MAX.into()) as i64)
                 .into()
         });
-        Report {
+        TaskRecord {
             kind,
             started,
             finished: self.now(),
@@ -251,28 +261,30 @@ impl Maintenance {
         &self,
         drafts: &Drafts<'_>,
         snapshot: &Snapshot,
-        task: &Task,
+        task: &MaintenanceTask,
         started: i64,
     ) -> Result<TaskChange> {
         let layout = snapshot.layout();
         let mut inputs = task.inputs(&snapshot.manifest)?;
         let plain = |segments| Made { segments, ..Made::default() };
         let Made { also, segments, digests, old_digests, dropped, windows } = match task.kind {
-            Kind::Spill => plain(self.rewrite(drafts, snapshot, &inputs, Tier::Consuming)?),
-            Kind::Seal | Kind::Compact => {
+            TaskKind::Spill => plain(self.rewrite(drafts, snapshot, &inputs, Tier::Consuming)?),
+            TaskKind::Seal | TaskKind::Compact => {
                 plain(self.rewrite(drafts, snapshot, &inputs, Tier::Realtime)?)
             }
-            Kind::Reload => plain(inputs.iter().map(|segment| Segment::clone(segment)).collect()),
-            Kind::Move => {
+            TaskKind::Reload => {
+                plain(inputs.iter().map(|segment| Segment::clone(segment)).collect())
+            }
+            TaskKind::Move => {
                 self.moved(drafts, snapshot, &inputs, task.before.unwrap_or(i64::MIN).into())?
             }
-            Kind::Retention => Made {
+            TaskKind::Retention => Made {
                 dropped: rows_in(&inputs),
                 old_digests: self
                     .digests_before(snapshot, task.before.unwrap_or(i64::MIN).into())?,
                 ..Made::default()
             },
-            Kind::Backfill | Kind::Cleanup => {
+            TaskKind::Backfill | TaskKind::Cleanup => {
                 return Err(Error::new(ErrorKind::Internal, "no such task is planned"));
             }
         };
@@ -282,7 +294,7 @@ impl Maintenance {
         let times = || inputs.iter().filter_map(|segment| layout.times(segment));
         let period = match (
             windows.first().zip(windows.last()),
-            layout.settings.time.filter(|_| task.kind == Kind::Retention),
+            layout.settings.time.filter(|_| task.kind == TaskKind::Retention),
         ) {
             (Some((first, last)), _) => Some(first.start..last.end),
             (_, time) => {
@@ -295,7 +307,7 @@ impl Maintenance {
                 )
             }
         };
-        let report = Report {
+        let report = TaskRecord {
             rows_in: rows_in(&inputs),
             rows_out: added.iter().map(|segment| segment.rows).sum(),
             rows_dropped: dropped,
@@ -308,7 +320,7 @@ impl Maintenance {
             drained: task.log,
             added,
             boundary: report.period.filter(|_| !windows.is_empty()).map(|period| period.1),
-            report: (task.kind != Kind::Spill).then(|| report.into()),
+            report: (task.kind != TaskKind::Spill).then(|| report.into()),
             ..Change::default()
         };
         Ok(TaskChange(change, windows))
@@ -316,16 +328,16 @@ impl Maintenance {
 
     /// Returns the cluster to run a task on, if there is one. A spill is a few rows of the log, and
     /// retention writes nothing, so those run locally.
-    fn cluster_for(&self, task: &Task) -> Option<&Arc<dyn thence_exchange::Cluster>> {
+    fn cluster_for(&self, task: &MaintenanceTask) -> Option<&Arc<dyn thence_exchange::Cluster>> {
         self.environment
             .catalog
             .cluster
             .as_ref()
-            .filter(|_| ![Kind::Spill, Kind::Retention].contains(&task.kind))
+            .filter(|_| ![TaskKind::Spill, TaskKind::Retention].contains(&task.kind))
     }
 
     /// Builds tasks that need no segment in common, and commits each.
-    fn perform(&self, tasks: &[Task], started: i64) -> Result<()> {
+    fn perform(&self, tasks: &[MaintenanceTask], started: i64) -> Result<()> {
         let snapshot = self.snapshot()?;
         let drafts = Drafts::new(&self.table);
         let mut results = Vec::new();
@@ -339,7 +351,7 @@ impl Maintenance {
                     started,
                     self.pool(),
                 )?;
-                for (built, names) in delivery.said::<(TaskChange, Vec<String>)>()? {
+                for (built, names) in delivery.run_for_reports::<(TaskChange, Vec<String>)>()? {
                     drafts.adopt(names);
                     results.push(built);
                 }
@@ -355,34 +367,39 @@ impl Maintenance {
             let claim =
                 Claim { layout: snapshot.layout(), periods: Some(windows), tier: Tier::Offline };
             self.table
-                .commit(&drafts, (change, None), |manifest, change| {
+                .commit(&drafts, change, None, |manifest, change| {
                     claim.check(manifest, change).map(|()| true)
                 })
                 .map(drop)
         })
     }
 
-    fn record(&self, report: Report) -> Result<()> {
+    fn record(&self, report: TaskRecord) -> Result<()> {
         let change = Change { report: Some(report.into()), ..Change::default() };
-        self.table.commit(&Drafts::new(&self.table), (change, None), |_, _| Ok(true)).map(drop)
+        self.table.commit(&Drafts::new(&self.table), change, None, |_, _| Ok(true)).map(drop)
     }
 
     /// Runs a task and commits it, or records why it failed.
-    pub fn run(&self, task: &Task) -> Result<()> {
+    pub fn run(&self, task: &MaintenanceTask) -> Result<()> {
         // Writers spill the log more often than a long seal could finish, so the log is spilled
         // first and the seal takes only files.
-        if task.kind == Kind::Seal && task.log.is_some() && !task.segments.is_empty() {
-            match self.run(&Task { kind: Kind::Spill, segments: Vec::new(), ..task.clone() }) {
+        if task.kind == TaskKind::Seal && task.log.is_some() && !task.segments.is_empty() {
+            match self.run(&MaintenanceTask {
+                kind: TaskKind::Spill,
+                segments: Vec::new(),
+                ..task.clone()
+            }) {
                 Err(error) if error.kind != ErrorKind::Conflict => return Err(error),
                 _ => {}
             }
-            let files = Task { log: None, ..Task::seal(&*self.table.snapshot()?) };
+            let files =
+                MaintenanceTask { log: None, ..MaintenanceTask::seal(&*self.table.snapshot()?) };
             return if files.segments.is_empty() { Ok(()) } else { self.run(&files) };
         }
         self.run_together(std::slice::from_ref(task))
     }
 
-    fn run_together(&self, tasks: &[Task]) -> Result<()> {
+    fn run_together(&self, tasks: &[MaintenanceTask]) -> Result<()> {
         let task = &tasks[0];
         let started = self.now();
         let advise = |error: Error| {
@@ -396,7 +413,7 @@ impl Maintenance {
             if ![ErrorKind::Conflict, ErrorKind::Cancelled].contains(&error.kind) {
                 let place =
                     error.place.file.as_ref().map_or(String::new(), |file| format!(" ({file})"));
-                _ = self.record(Report {
+                _ = self.record(TaskRecord {
                     error: Some(format!("{}{place}", error.message)),
                     ..self.report(task.kind, started, None)
                 });
@@ -405,7 +422,7 @@ impl Maintenance {
     }
 
     /// Runs what `next` plans, until it plans nothing.
-    fn drain(&self, mut next: impl FnMut(&Snapshot) -> Vec<Task>) -> Result<()> {
+    fn drain(&self, mut next: impl FnMut(&Snapshot) -> Vec<MaintenanceTask>) -> Result<()> {
         let mut conflicts = 0;
         loop {
             let tasks = next(&self.snapshot()?);
@@ -414,7 +431,7 @@ impl Maintenance {
                 .and_then(|task| self.cluster_for(task))
                 .map_or(Ok(1), |cluster| cluster.spread().map(|spread| spread.tasks))?;
             let mut runs = tasks
-                .chunk_by(|one, other| [one.kind, other.kind] == [Kind::Reload; 2])
+                .chunk_by(|one, other| [one.kind, other.kind] == [TaskKind::Reload; 2])
                 .flat_map(|group| group.chunks(width));
             match runs.try_for_each(|run| {
                 if let [task] = run { self.run(task) } else { self.run_together(run) }
@@ -450,9 +467,9 @@ impl Maintenance {
     fn after_write(&self) -> Result<()> {
         let snapshot = self.snapshot()?;
         let plan = if self.database.watch.get().is_some() {
-            |manifest: &_, _: &_, _| Task::spill(manifest)
+            |manifest: &_, _: &_, _| MaintenanceTask::spill(manifest)
         } else {
-            Task::after_write
+            MaintenanceTask::after_write
         };
         plan(&snapshot.manifest, snapshot.layout(), self.now())
             .map_or(Ok(()), |task| self.run(&task))
@@ -480,8 +497,8 @@ impl Maintenance {
         }
         self.drain(|Snapshot { manifest, shape, .. }| {
             let manifest = &manifest.before(snapshot.manifest.next_ordinal());
-            let seal = Task::seal_to_store(manifest, &shape.layout);
-            seal.into_iter().chain(Task::reloads(manifest, &shape.layout)).collect()
+            let seal = MaintenanceTask::seal_to_store(manifest, &shape.layout);
+            seal.into_iter().chain(MaintenanceTask::reloads(manifest, &shape.layout)).collect()
         })?;
         Ok(notices)
     }
@@ -491,7 +508,7 @@ impl Maintenance {
         self.database.store.clean_up(until)?;
         match self.table.clean_up(self.snapshot()?.layout().settings.grace, until)? {
             0 => Ok(()),
-            _ => self.record(self.report(Kind::Cleanup, started, None)),
+            _ => self.record(self.report(TaskKind::Cleanup, started, None)),
         }
     }
 
@@ -504,9 +521,9 @@ impl Maintenance {
         self.drain(|Snapshot { manifest, shape, .. }| {
             // A busy stream of old rows would otherwise keep it going for ever.
             let earlier = manifest.before(first);
-            match Task::due(&earlier, &shape.layout, until, now, |_| true) {
-                Some(task) if task.kind == Kind::Reload => {
-                    Task::reloads(&earlier, &shape.layout).collect()
+            match MaintenanceTask::due(&earlier, &shape.layout, until, now, |_| true) {
+                Some(task) if task.kind == TaskKind::Reload => {
+                    MaintenanceTask::reloads(&earlier, &shape.layout).collect()
                 }
                 task => Vec::from_iter(task),
             }
@@ -516,7 +533,7 @@ impl Maintenance {
         let snapshot = self.snapshot()?;
         let layout = snapshot.layout();
         let mut notices = Vec::new();
-        if let Some((due, free)) = Task::movable(&snapshot.manifest, layout, until, now)
+        if let Some((due, free)) = MaintenanceTask::movable(&snapshot.manifest, layout, until, now)
             && snapshot.manifest.all().any(|segment| {
                 segment.tier != Tier::Offline
                     && layout.times(segment).is_some_and(|range| range.0 < due && range.1 >= free)

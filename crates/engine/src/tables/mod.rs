@@ -19,9 +19,9 @@ mod system;
 
 pub(crate) use self::commit::commit;
 pub(crate) use self::computed::Computed;
-pub use self::insert::{Loader, Receipt, Retry};
+pub use self::insert::{IdempotencyKey, Loader, Receipt};
 pub use self::maintenance::Maintenance;
 pub(crate) use self::statements::{drop_index, put, run};
 pub use self::system::system_tables;
-pub use crate::database::{Database, Status, Watch};
+pub use crate::database::{Database, PendingTask, RowCounts, ServerActivity, Status};
 pub use crate::transaction::{Phase, Transaction, read_only};

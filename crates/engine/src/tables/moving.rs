@@ -17,13 +17,13 @@ use super::digests::Unseen;
 use super::labels::labelled_runs;
 use super::maintenance::Made;
 
-type Step = datafusion_common::Result<LogicalPlanBuilder>;
+type MergeStep = datafusion_common::Result<LogicalPlanBuilder>;
 
 /// The steps of a merge. Each takes and gives the plain columns and the ordinal.
 struct MergeSteps<'s>(&'s Shape, Timeline);
 
 impl MergeSteps<'_> {
-    fn columns(&self, rows: LogicalPlanBuilder, value: impl Fn(usize) -> Expr) -> Step {
+    fn columns(&self, rows: LogicalPlanBuilder, value: impl Fn(usize) -> Expr) -> MergeStep {
         rows.project(
             self.0
                 .plain()
@@ -32,7 +32,7 @@ impl MergeSteps<'_> {
         )
     }
 
-    fn rounded(&self, rows: LogicalPlanBuilder) -> Step {
+    fn rounded(&self, rows: LogicalPlanBuilder) -> MergeStep {
         let Self(shape, time) = *self;
         let round = thence_functions::floor("round time", move |ticks| time.rounded(ticks));
         self.columns(rows, |column| match column == time.column && time.round.is_some() {
@@ -45,7 +45,7 @@ impl MergeSteps<'_> {
     }
 
     /// Groups by the columns that have no fold, and aggregates the others.
-    fn grouped(&self, rows: LogicalPlanBuilder, folds: &[(Fold, usize)]) -> Step {
+    fn grouped(&self, rows: LogicalPlanBuilder, folds: &[(Fold, usize)]) -> MergeStep {
         let shape = self.0;
         let alias = |column: usize| format!("the merged {}", self.0.name(column));
         let is_folded = |index: usize| folds.iter().any(|(_, column)| *column == index);
@@ -72,7 +72,7 @@ impl MergeSteps<'_> {
 
     /// Dedups, rounds and rolls up the `fresh` rows with the `old` offline ones. Of equal rows the
     /// last stays, and a rolled-up row takes the ordinal of its first.
-    fn merged(&self, fresh: LogicalPlanBuilder, old: LogicalPlanBuilder) -> Step {
+    fn merged(&self, fresh: LogicalPlanBuilder, old: LogicalPlanBuilder) -> MergeStep {
         let settings = &self.0.layout.settings;
         let ordinal = self.0.layout.ordinal();
         let plain = |rows| self.columns(rows, |column| self.0.column(column));
@@ -105,7 +105,7 @@ impl Maintenance {
         let time = snapshot.timeline()?;
         let is_due = snapshot.time_is_under(before)?;
         let settings = &layout.settings;
-        let due = snapshot.rows(inputs, false)?.filter(is_due.clone()).map_df_err()?;
+        let due = snapshot.rows(inputs)?.filter(is_due.clone()).map_df_err()?;
         let window = snapshot.window()?;
         let mut starts = self
             .numbers(due.clone().aggregate([window.clone()], Vec::<Expr>::new()).map_df_err()?)?;
@@ -125,7 +125,7 @@ impl Maintenance {
 
         let mut fresh = due.clone();
         let mut dropped = 0;
-        let old = snapshot.rows(&also, false)?;
+        let old = snapshot.rows(&also)?;
         if let Some(keep) = &shape.keep {
             dropped = self.count(due.filter(keep.clone().is_not_true()).map_df_err()?)?;
             fresh = fresh.filter(keep.clone()).map_df_err()?;
@@ -171,7 +171,7 @@ impl Maintenance {
         let mut segments = self.write(
             drafts,
             snapshot,
-            snapshot.rows(inputs, true)?.filter(is_due.is_not_true()).map_df_err()?,
+            snapshot.ordered_rows(inputs)?.filter(is_due.is_not_true()).map_df_err()?,
             like.clone(),
         )?;
         let like = Segment { tier: Tier::Offline, sorted_by: layout.keys(&order), ..like };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use thence_error::{Result, lock};
 use thence_plan::snapshot::Snapshot;
-use thence_store::{Change, Drafts, Kind, Manifest, Report, Task, Tier};
+use thence_store::{Change, Drafts, MaintenanceTask, Manifest, TaskKind, TaskRecord, Tier};
 
 use super::insert::Loaded;
 use super::maintenance::Maintenance;
@@ -47,7 +47,7 @@ impl StagedWrites {
         let log = self.rows.log.last().and_then(|piece| piece.logged.as_ref());
         if let Some((last, _)) = log
             && (logged.as_ref().is_none_or(|rows| rows.schema() != last.schema())
-                || Task::spill(&self.rows).is_some())
+                || MaintenanceTask::spill(&self.rows).is_some())
         {
             self.spill(maintenance, drafts, snapshot)?;
         }
@@ -71,8 +71,8 @@ impl StagedWrites {
         let earlier = self.report.take();
         let started = earlier.as_ref().map_or(started, |report| report.started);
         let rows = rows + earlier.map_or(0, |report| report.rows_in);
-        let report = maintenance.report(Kind::Backfill, started, cleared.extent());
-        self.report = Some(Report { rows_in: rows, rows_out: rows, ..report });
+        let report = maintenance.report(TaskKind::Backfill, started, cleared.extent());
+        self.report = Some(TaskRecord { rows_in: rows, rows_out: rows, ..report });
         self.cleared = Some(cleared);
         self.last_remainder = Arc::default();
         Ok(())
@@ -114,7 +114,7 @@ impl StagedWrites {
             None => (Change::default(), 0),
         };
         let finish =
-            |report| Arc::new(Report { rows_dropped, finished: maintenance.now(), ..report });
+            |report| Arc::new(TaskRecord { rows_dropped, finished: maintenance.now(), ..report });
         let change = Change {
             definition: self.redefinition.as_ref().map(|redefinition| redefinition.after.clone()),
             appended,

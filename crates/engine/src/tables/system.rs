@@ -12,9 +12,9 @@ use thence_functions::{MapDataFusionError, types};
 use thence_plan::bind::Evaluator;
 use thence_plan::snapshot::Snapshot;
 use thence_plan::source::Declared;
-use thence_store::{Object, Report, Segment, Tier};
+use thence_store::{Object, Segment, TaskRecord, Tier};
 
-use crate::database::{Database, Status};
+use crate::database::{Database, PendingTask, Status};
 use crate::environment::Environment;
 
 /// Each system table's name and columns. `:n` marks a whole number, `:t` a timestamp, and any other
@@ -167,8 +167,8 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<SystemR
             groups().map(row).collect()
         }
         "tasks" => {
-            let done = |report: &Arc<Report>| {
-                let Report {
+            let done = |report: &Arc<TaskRecord>| {
+                let TaskRecord {
                     kind,
                     started,
                     finished,
@@ -188,7 +188,7 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<SystemR
                     .chain([time(from), time(to), count(None), text(error.as_deref())])
                     .collect()
             };
-            let pending = |(kind, state, failures): (&str, &str, u32)| {
+            let pending = |PendingTask { kind, state, failures }| {
                 vec![
                     text(kind),
                     text(state),
@@ -272,6 +272,7 @@ fn rows(
                 status.state
             });
         let rows = status.as_ref().map(|status| status.rows);
+        let rows = rows.map(|rows| [rows.read, rows.written, rows.late, rows.rejected]);
         let Status { lag, watermark, error, .. } = status.unwrap_or_default();
         let rest = [count(lag), text(watermark.as_deref()), text(error.as_deref())];
         [text(&*entry.name), text(table), text(state)]

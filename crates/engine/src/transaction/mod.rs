@@ -22,7 +22,7 @@ use crate::database::Database;
 pub(crate) use self::cleared::{Cleared, clock_of, other_time};
 pub(crate) use self::reads::{Reads, TableRead};
 pub(crate) use self::staged::StagedWrites;
-pub(crate) use self::work::{Changes, DraftFiles, Edit, IfChanged, MaintenanceCommand};
+pub(crate) use self::work::{DraftFiles, Edit, IfChanged, MaintenanceCommand, UncommittedChanges};
 
 const MAX_SAVEPOINTS: usize = 10_000;
 
@@ -49,8 +49,8 @@ struct TransactionState {
     phase: Phase,
     access: Access,
     has_run: bool,
-    work: Changes,
-    savepoints: Vec<(String, Changes)>,
+    work: UncommittedChanges,
+    savepoints: Vec<(String, UncommittedChanges)>,
     files: DraftFiles,
     /// Committed definitions, and the same after the edits.
     overlay: Option<(Arc<Stored>, Arc<Stored>)>,
@@ -58,7 +58,7 @@ struct TransactionState {
 
 /// What a transaction leaves when it ends.
 struct Remains {
-    work: Changes,
+    work: UncommittedChanges,
     files: DraftFiles,
     reads: Reads,
 }
@@ -95,7 +95,7 @@ impl TransactionState {
 }
 
 impl Transaction {
-    fn new(database: Option<Arc<Database>>, access: Access, work: Changes) -> Arc<Self> {
+    fn new(database: Option<Arc<Database>>, access: Access, work: UncommittedChanges) -> Arc<Self> {
         let state = Mutex::new(TransactionState {
             phase: Phase::Open,
             access,
@@ -109,14 +109,14 @@ impl Transaction {
     }
 
     pub(crate) fn explicit(database: Option<Arc<Database>>, access: Access) -> Arc<Self> {
-        Self::new(database, access, Changes::default())
+        Self::new(database, access, UncommittedChanges::default())
     }
 
     pub(crate) fn implicit(database: Option<Arc<Database>>) -> Arc<Self> {
         Self::new(
             database,
             Access::ReadWrite,
-            Changes { is_one_statement: true, ..Changes::default() },
+            UncommittedChanges { is_one_statement: true, ..UncommittedChanges::default() },
         )
     }
 
@@ -245,7 +245,7 @@ impl Transaction {
     /// the list are then deleted.
     pub(crate) fn commit_with<T>(
         &self,
-        commit: impl FnOnce(&Changes, Reads, &mut DraftFiles) -> Result<T>,
+        commit: impl FnOnce(&UncommittedChanges, Reads, &mut DraftFiles) -> Result<T>,
     ) -> Result<T> {
         let _turn = lock(&self.turn);
         self.check_open()?;

@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use thence_store::{Definition, Manifest, Report, Table};
+use thence_store::{Definition, Manifest, Table, TaskRecord};
 
 use super::cleared::Cleared;
 
@@ -25,7 +25,7 @@ pub(crate) struct StagedWrites {
     pub redefinition: Option<Redefinition>,
     /// The committed rows that the transaction overwrites.
     pub cleared: Option<Cleared>,
-    pub report: Option<Report>,
+    pub report: Option<TaskRecord>,
     /// The new rows. This manifest's log follows its segments, and has one set of columns.
     pub rows: Arc<Manifest>,
     /// As in [`Manifest::requests`].

@@ -36,7 +36,7 @@ impl Transaction {
         }
     }
 
-    pub(super) fn store(&self) -> &thence_store::Database {
+    pub(super) fn store(&self) -> &thence_store::DatabaseFolder {
         &self.database.as_ref().expect("a statement that writes has found the database").store
     }
 

@@ -34,7 +34,7 @@ pub(crate) struct Edit {
 
 /// A transaction's uncommitted changes, which are all that a savepoint restores.
 #[derive(Clone, Default)]
-pub(crate) struct Changes {
+pub(crate) struct UncommittedChanges {
     /// Whether the transaction had no `BEGIN`.
     pub is_one_statement: bool,
     /// The changes to the catalog, by the entry's key.
@@ -60,7 +60,7 @@ fn folders<'e>(entries: impl Iterator<Item = &'e Option<Entry>>) -> BTreeSet<&'e
     tables.map(|table| table.folder.as_str()).collect()
 }
 
-impl Changes {
+impl UncommittedChanges {
     /// Whether the transaction only adds rows to tables that exist.
     pub fn only_appends(&self) -> bool {
         let appends =

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use thence_error::ErrorKind;
-use thence_simulation::{Disk, Event, Fault, Turns};
+use thence_simulation::{Disk, DiskEvent, DiskFault, Turns};
 
 use crate::client::{Client, seeds, with_room};
 use crate::model::HOUR;
@@ -59,8 +59,8 @@ fn transact(process: usize, turns: &Turns, disk: Disk, mut rng: Rng) -> Vec<Reco
     let mut client = Client::new(&disk);
     let has_fault = rng.u8(..4) == 0;
     if has_fault {
-        let fault = [Fault::Before, Fault::After, Fault::Crash][rng.usize(..3)];
-        disk.schedule(rng.usize(..200), Event::Fault(fault));
+        let fault = [DiskFault::Before, DiskFault::After, DiskFault::Crash][rng.usize(..3)];
+        disk.schedule(rng.usize(..200), DiskEvent::Fault(fault));
     }
     let mut records = Vec::new();
     for _ in 0..3 {
@@ -180,7 +180,7 @@ fn a_commit_whose_answer_is_lost_is_made_once_whatever_maintenance_follows() {
             ));
             let shared = disk.shared();
             let maintain = move || _ = Client::new(&shared).rows("MAINTAIN TABLE t");
-            disk.schedule(0, Event::LostAnswer(Box::new(move || with_room(maintain))));
+            disk.schedule(0, DiskEvent::LostAnswer(Box::new(move || with_room(maintain))));
             client.rows("INSERT INTO t VALUES (-1)");
             assert!(!disk.cancel());
             assert_eq!(client.rows("SELECT count(*) FROM t WHERE i < 0"), ["1"]);

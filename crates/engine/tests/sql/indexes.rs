@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use thence_runtime::Resources;
-use thence_simulation::{Disk, Event, Fault};
+use thence_simulation::{Disk, DiskEvent, DiskFault};
 
 use crate::client::{Client, seeds, with_room};
 use crate::model::HOUR;
@@ -171,7 +171,7 @@ fn indexes_change_no_answer() {
                     ));
                 }
                 // The fault stops some of these statements half way.
-                disk.schedule(rng.usize(20..400), Event::Fault(Fault::Before));
+                disk.schedule(rng.usize(20..400), DiskEvent::Fault(DiskFault::Before));
                 _ = client.run(pick(
                     &mut rng,
                     &["RELOAD TABLE t", "RELOAD TABLE t", "MAINTAIN TABLE t UNTIL '2024-01-11'"],

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 use thence_error::ErrorKind;
-use thence_simulation::{Disk, Event, Fault};
+use thence_simulation::{Disk, DiskEvent, DiskFault};
 
 use crate::client::{Client, seeds, with_room};
 use crate::model::{HOUR, Model, Step};
@@ -41,18 +41,18 @@ fn survives(
     disk: &Disk,
     (before, step): (&Model, &Step),
     calls: usize,
-    fault: Fault,
+    fault: DiskFault,
     context: &str,
 ) -> bool {
     let disk = disk.copy();
     let after = step.states.last().unwrap();
     let mut client = Client::new(&disk);
     let context = format!("{context}, {fault:?} at call {calls}");
-    disk.schedule(calls, Event::Fault(fault));
+    disk.schedule(calls, DiskEvent::Fault(fault));
     let result = client.run(&step.sql);
     if disk.cancel() {
         return false;
-    } else if fault == Fault::Crash {
+    } else if fault == DiskFault::Crash {
         client = Client::new(&disk.shared());
     }
     let found = client.rows("FROM t");
@@ -85,7 +85,8 @@ fn a_table_agrees_with_its_model_whichever_call_fails() {
                 // Every call of one step in a few, and a sample of the calls of the others.
                 let stride = if (seed + number) % 12 == 0 { 1 } else { 47 };
                 for calls in (rng.usize(..stride)..).step_by(stride) {
-                    let fault = [Fault::Before, Fault::After, Fault::Crash][rng.usize(..3)];
+                    let fault =
+                        [DiskFault::Before, DiskFault::After, DiskFault::Crash][rng.usize(..3)];
                     if !survives(&disk, (&model, &step), calls, fault, &context) {
                         break;
                     }
@@ -106,7 +107,7 @@ fn clean_up_leaves_only_the_files_of_the_manifest_whatever_crashed() {
         for calls in 0..40 {
             client.rows(&format!("INSERT INTO t {}", model.insert(&mut rng, START - 200..START)));
             let doomed = disk.shared();
-            doomed.schedule(calls + 8, Event::Fault(Fault::Crash));
+            doomed.schedule(calls + 8, DiskEvent::Fault(DiskFault::Crash));
             _ = Client::new(&doomed).run(if calls % 4 == 0 {
                 "CREATE OR REPLACE TABLE u AS FROM range(70000)"
             } else {
@@ -163,7 +164,7 @@ fn two_writers_both_commit_in_some_order_or_one_is_told() {
                 let kept = outcome.clone();
                 disk.schedule(
                     rng.usize(..30),
-                    Event::Rival(Box::new(move || {
+                    DiskEvent::Rival(Box::new(move || {
                         with_room(move || {
                             *kept.lock().unwrap() = Some(Client::new(&shared).run(&sql))
                         })
@@ -208,7 +209,7 @@ fn a_writer_that_sleeps_through_a_manifest_still_commits_once() {
                 _ = Client::new(&shared)
                     .rows("INSERT INTO t VALUES (1); INSERT INTO t VALUES (1); MAINTAIN TABLE t")
             };
-            disk.schedule(calls, Event::Rival(Box::new(move || with_room(rival))));
+            disk.schedule(calls, DiskEvent::Rival(Box::new(move || with_room(rival))));
             client.rows("INSERT INTO t VALUES (2)");
             if disk.cancel() {
                 return assert!(calls > 4);

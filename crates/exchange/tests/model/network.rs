@@ -7,7 +7,7 @@ use arrow::buffer::Buffer;
 use arrow::datatypes::Int64Type;
 use thence_error::Result;
 use thence_exchange::{
-    Inbox, JobSpec, Notes, Outbox, Packets, ShuffleReader, Stage, Task, Work, opened_bytes,
+    Inbox, JobSpec, Notes, Outbox, Packets, ShuffleReader, Stage, StageTask, Work, opened_bytes,
 };
 use thence_files::input::Share;
 use thence_runtime::{Pool, Resources};
@@ -67,7 +67,7 @@ impl Network {
             blocks.lock().unwrap()[receiver].push(Buffer::from_vec(packet));
             Ok(())
         };
-        let task = Task {
+        let task = StageTask {
             job_spec: &self.job_spec,
             stage,
             share: Share { index, count: self.job_spec.stages[stage].tasks },

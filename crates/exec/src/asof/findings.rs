@@ -9,7 +9,7 @@ use thence_join::{Midnights, Timing};
 use thence_plan::logical;
 use thence_runtime::{Pool, then};
 
-use super::Times;
+use super::AsOfColumns;
 use crate::Node;
 use crate::context::ScanContext;
 use crate::node::{Batches, Operator};
@@ -65,7 +65,7 @@ pub type KnownTimeScan = Box<dyn Fn(&Timing, &Midnights, &Arc<Pool>) -> Result<(
 
 /// The operator above the as-of join of a batch query, which acts on the join's [findings](thence_join::Findings).
 pub struct AsOfWatch {
-    times: Times,
+    times: AsOfColumns,
     /// Set if an index lets the join read only some of its right rows.
     skipped: Option<KnownTimeScan>,
     /// Whether the rows that the join did read were all midnights, so that the rest must be seen.
@@ -73,7 +73,7 @@ pub struct AsOfWatch {
 }
 
 impl AsOfWatch {
-    pub fn above(join: Node, times: Times, skipped: Option<KnownTimeScan>) -> Node {
+    pub fn above(join: Node, times: AsOfColumns, skipped: Option<KnownTimeScan>) -> Node {
         let outputs = join.outputs.clone();
         let size = join.size;
         let watch = Self { times, skipped, needs_all_rows: AtomicBool::new(false) };

@@ -17,7 +17,7 @@ use super::{Compiler, options, texts};
 use crate::Node;
 use crate::accumulation::Aggregate;
 use crate::group::Group;
-use crate::node::Output;
+use crate::node::NodeColumn;
 use crate::rows::{Project, Union};
 use crate::window::{Argument, Window, WindowCall};
 
@@ -91,7 +91,7 @@ impl Compiler<'_> {
             "Grouping sets".into(),
             Union,
             sets.iter().map(grouped).collect::<Result<_>>()?,
-            Output::all(&plan.schema),
+            NodeColumn::all(&plan.schema),
         ))
     }
 
@@ -125,7 +125,7 @@ impl Compiler<'_> {
             let arguments =
                 params.args.into_iter().chain(ordering).map(&mut add).collect::<Result<_>>()?;
             let filter = filter.map(|filter| add(*filter)).transpose()?.map(|(index, _)| index);
-            let data_type = Output::new(result.data_type()).data_type;
+            let data_type = NodeColumn::new(result.data_type()).data_type;
             let text = texts([expr]);
             aggregates.push(Aggregate {
                 function,
@@ -152,7 +152,7 @@ impl Compiler<'_> {
         }
         let input = Project::pick(input, kept);
         columns.truncate(keys.len());
-        let values = aggregates.iter().map(|aggregate| Output::new(&aggregate.data_type));
+        let values = aggregates.iter().map(|aggregate| NodeColumn::new(&aggregate.data_type));
         let outputs = columns.iter().map(|&key| input.outputs[key].moved()).chain(values).collect();
         let label = format!("Group by ({}): {}", texts(keys), texts(&plan.aggr_expr));
         Ok(Node::new(label, Group::new(columns, aggregates), vec![input], outputs))
@@ -163,7 +163,7 @@ impl Compiler<'_> {
         let mut node = self.compile(&plan.input)?;
         let call =
             |(expr, field): (&Expr, &Arc<Field>)| match self.settled(expr)?.unalias_nested().data {
-                Expr::WindowFunction(call) => Ok((*call, Output::new(field.data_type()))),
+                Expr::WindowFunction(call) => Ok((*call, NodeColumn::new(field.data_type()))),
                 _ => Err(query_error(format!("{} is not a window function", texts([expr])))),
             };
         let calls = plan
@@ -172,7 +172,8 @@ impl Compiler<'_> {
             .zip(&plan.schema.fields()[schema.fields().len()..])
             .map(call)
             .collect::<Result<Vec<_>>>()?;
-        let alike = |(a, _): &(WindowFunction, Output), (b, _): &(WindowFunction, Output)| {
+        let alike = |(a, _): &(WindowFunction, NodeColumn),
+                     (b, _): &(WindowFunction, NodeColumn)| {
             a.params.partition_by == b.params.partition_by && a.params.order_by == b.params.order_by
         };
         for calls in calls.chunk_by(alike) {
@@ -187,7 +188,7 @@ impl Compiler<'_> {
         &self,
         input: Node,
         schema: &DFSchema,
-        calls: &[(WindowFunction, Output)],
+        calls: &[(WindowFunction, NodeColumn)],
     ) -> Result<Node> {
         let partition_by = &calls[0].0.params.partition_by;
         let order_by = &calls[0].0.params.order_by;

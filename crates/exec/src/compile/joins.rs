@@ -13,10 +13,10 @@ use thence_plan::logical::KeyPair;
 
 use super::{Compiler, KeptVersions, texts, unsupported, watch_known};
 use crate::Node;
-use crate::asof::{AsOf, AsOfWatch, Coverage, KnownTimeScan, MidnightCheck, Times};
-use crate::join::{Join, Versions};
+use crate::asof::{AsOfColumns, AsOfJoin, AsOfWatch, Coverage, KnownTimeScan, MidnightCheck};
+use crate::join::{Join, VersionRanking};
 use crate::keys::KeyColumns;
-use crate::node::Output;
+use crate::node::NodeColumn;
 use crate::table::Narrowing;
 
 /// A join's inputs, with columns added for it.
@@ -30,14 +30,14 @@ struct JoinInputs {
 
 impl JoinInputs {
     /// Returns the output columns of both sides. One that is not `wanted` has the null type.
-    fn outputs(&self, wanted: &[bool]) -> Vec<Output> {
+    fn outputs(&self, wanted: &[bool]) -> Vec<NodeColumn> {
         let outputs =
             self.inputs.iter().zip(self.widths).flat_map(|(input, width)| &input.outputs[..width]);
         outputs
             .zip(wanted)
             .map(
                 |(output, &is_wanted)| {
-                    if is_wanted { output.moved() } else { Output::new(&DataType::Null) }
+                    if is_wanted { output.moved() } else { NodeColumn::new(&DataType::Null) }
                 },
             )
             .collect()
@@ -123,7 +123,7 @@ impl Compiler<'_> {
         let is_marked = kind == JoinType::LeftMark;
         wanted.truncate(wanted.len() - usize::from(is_marked));
         let mut outputs = prepared.outputs(&wanted);
-        outputs.extend(is_marked.then(|| Output::new(&DataType::Boolean)));
+        outputs.extend(is_marked.then(|| NodeColumn::new(&DataType::Boolean)));
         wanted.resize(both.fields().len(), false);
         let JoinInputs { inputs, widths, keys, .. } = prepared;
         Ok(Node::new(
@@ -169,7 +169,7 @@ impl Compiler<'_> {
         let coverage = [Coverage::Batch, Coverage::Whole, Coverage::SoFar][self.feeds.len().min(2)];
         let midnight_check = MidnightCheck::new(join, coverage);
         let gate = left.get(1).copied();
-        let times = Times {
+        let times = AsOfColumns {
             terms: join.terms,
             at,
             known,
@@ -204,7 +204,7 @@ impl Compiler<'_> {
                 .map(|condition| self.condition(condition, both))
                 .transpose()?;
             let precedence = right.into_iter().skip(2).collect();
-            let versions = Some(Versions { times, precedence, deletions });
+            let versions = Some(VersionRanking { times, precedence, deletions });
             let kind = if join.is_inner { JoinType::Inner } else { JoinType::Left };
             let operator = Join {
                 kind,
@@ -224,7 +224,7 @@ impl Compiler<'_> {
             *output = if stays_whole { left_output.clone() } else { left_output.moved() };
         }
         let payload = (0..widths[1]).filter(|column| wanted[widths[0] + column]).collect();
-        let operator = AsOf { keys, times, is_inner: join.is_inner, widths, payload };
+        let operator = AsOfJoin { keys, times, is_inner: join.is_inner, widths, payload };
         Ok(finish(Node::new(label, operator, inputs, outputs)))
     }
 }

@@ -29,8 +29,8 @@ use thence_plan::snapshot::Snapshot;
 use crate::batch::record;
 use crate::expression::Expression;
 use crate::feed::Feed;
-use crate::node::Output;
-use crate::positional::Positional;
+use crate::node::NodeColumn;
+use crate::positional::PositionalJoin;
 use crate::recursion::{LastRound, Recursion};
 use crate::rows::{Filter, Limit, Project, Union};
 use crate::scan::{Count, LiteralRows, Scan};
@@ -131,7 +131,7 @@ impl<'e> Compiler<'e> {
     }
 
     fn operator(&self, plan: &LogicalPlan, mut demand: Demand) -> Result<Node> {
-        let outputs = || Output::all(plan.schema());
+        let outputs = || NodeColumn::all(plan.schema());
         if let Some((_, feed)) =
             self.feeds.iter().find(|(fed_plan, _)| std::ptr::eq(*fed_plan, plan))
         {
@@ -247,7 +247,7 @@ impl<'e> Compiler<'e> {
                         .map(|input| self.compile(input))
                         .collect::<Result<Vec<_>>>()?;
                     let outputs = inputs.iter().flat_map(Node::moved).collect();
-                    Node::new("Positional join".into(), Positional, inputs, outputs)
+                    Node::new("Positional join".into(), PositionalJoin, inputs, outputs)
                 }
             },
             LogicalPlan::Values(Values { values, .. }) => self.values(values, outputs())?,
@@ -301,7 +301,7 @@ impl<'e> Compiler<'e> {
         {
             return Ok(received.node(columns));
         } else if let Some(&series) = source.downcast_ref::<Series>() {
-            return Ok(Count(series).node(Output::all(&scan.projected_schema)));
+            return Ok(Count(series).node(NodeColumn::all(&scan.projected_schema)));
         }
         let name = source.downcast_ref::<WorkTable>().map(|table| &table.name);
         let last = self
@@ -311,14 +311,15 @@ impl<'e> Compiler<'e> {
             .rfind(|(recursion_name, _)| Some(recursion_name) == name)
             .map(|(_, last)| last.clone());
         let last = last.ok_or_else(|| unsupported("a recursive reference in a subquery"))?;
-        let outputs = schema.fields().iter().map(|field| Output::new(field.data_type())).collect();
+        let outputs =
+            schema.fields().iter().map(|field| NodeColumn::new(field.data_type())).collect();
         Ok(Project::pick(Node::new("Last round".into(), last, Vec::new(), outputs), columns))
     }
 
-    fn values(&self, rows: &[Vec<Expr>], outputs: Vec<Output>) -> Result<Node> {
+    fn values(&self, rows: &[Vec<Expr>], outputs: Vec<NodeColumn>) -> Result<Node> {
         let schema = DFSchema::empty();
         let one = Batch::new(Vec::new(), 1);
-        let column = |(column, output): (usize, &Output)| {
+        let column = |(column, output): (usize, &NodeColumn)| {
             let value = |row: &Vec<Expr>| {
                 exactly(&self.expression(&row[column], &schema)?.evaluate(&one)?, &output.data_type)
             };

@@ -22,7 +22,7 @@ use thence_runtime::cancellation::check_cancelled;
 use thence_runtime::{Buckets, batch_of, ready, then};
 
 use self::table::{INDEX_BYTES, JoinTable, weight};
-use crate::batch::{Column, record};
+use crate::batch::{BatchColumn, record};
 use crate::context::{BatchSize, ScanContext, too_large};
 use crate::expression::Expression;
 use crate::keys::KeyColumns;
@@ -31,7 +31,7 @@ use crate::scan::BATCH_ROWS;
 use crate::sorter::Sorter;
 use crate::{Batch, Node, QueryContext, spool};
 
-pub use self::versions::Versions;
+pub use self::versions::VersionRanking;
 
 /// Matching pairs, as left row indices and right row indices. The left ones ascend, and the matches
 /// of one left row are in right order.
@@ -46,7 +46,7 @@ pub struct Join {
     /// The condition beyond the keys, over the left columns followed by the right.
     pub condition: Option<Expression>,
     /// For an as-of join that must keep every version: which one match a left row gets.
-    pub versions: Option<Versions>,
+    pub versions: Option<VersionRanking>,
     /// For `NOT IN`, where a null key on either side might be any value.
     pub is_null_aware: bool,
     /// Which of the left columns and the right will be read.
@@ -208,8 +208,9 @@ impl Join {
             both.columns.truncate(self.widths[0]);
         }
         if self.kind == JoinType::LeftMark {
-            both.columns
-                .push(Column::Array(Arc::new(BooleanArray::from(matched[..lefts.len()].to_vec()))));
+            both.columns.push(BatchColumn::Array(Arc::new(BooleanArray::from(
+                matched[..lefts.len()].to_vec(),
+            ))));
         }
         Ok((both, lefts, rights))
     }

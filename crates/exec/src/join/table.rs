@@ -13,7 +13,7 @@ use thence_runtime::{Reservation, batch_bytes};
 
 use super::versions::Ranked;
 use super::{Join, Pairs};
-use crate::batch::Column;
+use crate::batch::BatchColumn;
 use crate::{Batch, QueryContext};
 
 /// Bytes for each right row, beyond the row itself.
@@ -181,11 +181,11 @@ impl JoinTable {
         left.columns.truncate(width);
         (0..width)
             .filter(|&column| !wanted(column))
-            .for_each(|column| left.columns[column] = Column::absent(left.rows));
+            .for_each(|column| left.columns[column] = BatchColumn::absent(left.rows));
         let mut both = left.take(&lefts.into())?;
         both.columns.extend((0..right_width).map(|column| match wanted(width + column) {
-            true => Column::Picked(self.matched_rows.clone(), column, rights.clone()),
-            false => Column::absent(rights.len()),
+            true => BatchColumn::Matched(self.matched_rows.clone(), column, rights.clone()),
+            false => BatchColumn::absent(rights.len()),
         }));
         Ok(both)
     }

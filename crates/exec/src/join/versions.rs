@@ -14,22 +14,22 @@ use thence_join::{AsOfPlan, RightTimes, TimedRows};
 use thence_kernels::{Cursor, History, NO_KEY};
 
 use super::Pairs;
-use crate::asof::Times;
+use crate::asof::AsOfColumns;
 use crate::scan::BATCH_ROWS;
 use crate::{Batch, QueryContext};
 
 const MAX_TWINS_TRIED: usize = 2;
 
 /// How an as-of join ranks and withdraws the versions of a key.
-pub struct Versions {
-    pub times: Times,
+pub struct VersionRanking {
+    pub times: AsOfColumns,
     /// The right columns that rank rows of the same event.
     pub precedence: Vec<usize>,
     /// The right column that marks a deletion, then those of its subject. Empty if there is none.
     pub deletions: Vec<usize>,
 }
 
-/// The right rows of a join, ranked by [`Versions::rank`].
+/// The right rows of a join, ranked by [`VersionRanking::rank`].
 pub struct Ranked {
     plan: AsOfPlan,
     history: History<i128>,
@@ -47,7 +47,7 @@ fn forget(ids: &mut [u32], valid: Option<arrow::buffer::NullBuffer>) {
     valid.iter().for_each(|valid| (!valid.inner()).set_indices().for_each(|row| ids[row] = NO_KEY));
 }
 
-impl Versions {
+impl VersionRanking {
     pub fn rank(
         &self,
         right: &Batch<'_>,
@@ -66,8 +66,7 @@ impl Versions {
         arrays.iter().for_each(|array| forget(&mut ids, array.logical_nulls()));
         let ranks = rows_of(&arrays)?;
         let precedence = |row| ranks.as_ref().map(|ranks| ranks.row(row));
-        let mut history =
-            History::new(&plan.timing.rule, (&ids, keys), times.versions(), precedence);
+        let mut history = History::new(&plan.timing.rule, &ids, keys, times.versions(), precedence);
         if let [marks, subject @ ..] = &right.arrays(self.deletions.iter().copied())?[..] {
             let marks = marks.as_boolean();
             let subjects = rows_of(subject)?;

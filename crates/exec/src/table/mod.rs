@@ -26,11 +26,11 @@ use thence_files::output::MatchedRows;
 use thence_functions::{MapDataFusionError, Risk, risk};
 use thence_index::{PAGE_ROWS, Test};
 use thence_plan::snapshot::Snapshot;
-use thence_store::{Picks, Segment};
+use thence_store::{Segment, SelectedRows};
 
 use self::narrowing::Narrowed;
 use self::probe::Probed;
-use crate::{Batch, Column, Expression, QueryContext};
+use crate::{Batch, BatchColumn, Expression, QueryContext};
 
 pub use self::condition::{bare, column};
 pub use self::narrowing::{HeldRows, Narrowing, SearchColumns};
@@ -76,7 +76,7 @@ enum Goal {
 /// Some rows of one segment, which one worker reads.
 struct ScanUnit {
     segment: Arc<Segment>,
-    picks: Picks,
+    selection: SelectedRows,
     /// The filters that have yet to be computed.
     open: Arc<[usize]>,
 }
@@ -228,7 +228,7 @@ impl TableReader {
             let apart = if count >= runs.len() * PAGE_ROWS / 2 { 1 } else { runs.len() };
             units.extend(runs.chunks(apart).map(|unit_runs| ScanUnit {
                 segment: segment.clone(),
-                picks: Picks::of(unit_runs),
+                selection: SelectedRows::of(unit_runs),
                 open: open.clone(),
             }));
         }
@@ -239,7 +239,7 @@ impl TableReader {
     fn blank(&self, rows: usize) -> Batch<'static> {
         Batch {
             rows,
-            columns: vec![Column::absent(rows); self.snapshot.layout().fields.len()],
+            columns: vec![BatchColumn::absent(rows); self.snapshot.layout().fields.len()],
             lineage: None,
         }
     }
@@ -249,11 +249,11 @@ impl TableReader {
     fn fill(
         &self,
         batch: &mut Batch<'static>,
-        unit @ ScanUnit { segment, picks, .. }: &ScanUnit,
+        unit @ ScanUnit { segment, selection, .. }: &ScanUnit,
         column: usize,
     ) -> Result<()> {
         let Snapshot { table, shape, .. } = &self.snapshot;
-        let is_absent = matches!(&batch.columns[column], Column::Array(array) if array.data_type() == &DataType::Null);
+        let is_absent = matches!(&batch.columns[column], BatchColumn::Array(array) if array.data_type() == &DataType::Null);
         let field = &shape.layout.fields[column];
         batch.columns[column] = match shape.derived.get(column).and_then(Option::as_ref) {
             _ if !is_absent => return Ok(()),
@@ -269,21 +269,21 @@ impl TableReader {
                 compiled.column_of(batch)?
             }
             _ => {
-                let array = table.read(segment, field, picks, batch.rows > 1_024)?;
+                let array = table.read(segment, field, selection, batch.rows > 1_024)?;
                 match array.as_dictionary_opt::<UInt32Type>() {
-                    Some(coded) => Column::Picked(
+                    Some(coded) => BatchColumn::Matched(
                         MatchedRows::new(vec![coded.values().clone()], coded.values().len()),
                         0,
                         coded.keys().clone(),
                     ),
                     None if column == shape.layout.ordinal() && segment.base > 0 => {
-                        Column::Array(Arc::new(
+                        BatchColumn::Array(Arc::new(
                             array
                                 .as_primitive::<Int64Type>()
                                 .unary::<_, Int64Type>(|ordinal| ordinal + segment.base as i64),
                         ))
                     }
-                    None => Column::Array(array),
+                    None => BatchColumn::Array(array),
                 }
             }
         };
@@ -310,9 +310,9 @@ impl TableReader {
         filtering: Filtering,
         query: &QueryContext,
     ) -> Result<(Batch<'static>, Option<BooleanBuffer>)> {
-        let mut batch = self.blank(unit.picks.count());
+        let mut batch = self.blank(unit.selection.count());
         self.count_read(&unit.segment, batch.rows);
-        query.progress.advance(unit.picks.range.len());
+        query.progress.advance(unit.selection.range.len());
         let open = unit.open.clone();
         let mut marks = None;
         for (position, (filter, _)) in
@@ -328,10 +328,10 @@ impl TableReader {
             };
             (0..batch.columns.len())
                 .filter(|&column| !is_needed(column))
-                .for_each(|column| batch.columns[column] = Column::absent(batch.rows));
+                .for_each(|column| batch.columns[column] = BatchColumn::absent(batch.rows));
             let count = keep.true_count();
             if count == 0 {
-                unit.picks = Picks { range: 0..0, mask: None };
+                unit.selection = SelectedRows { range: 0..0, mask: None };
                 batch = self.blank(0);
             } else if count < batch.rows
                 && filtering == Filtering::MayMark
@@ -340,7 +340,7 @@ impl TableReader {
             {
                 marks = Some(keep.values().clone());
             } else if count < batch.rows {
-                unit.picks.narrow(keep.values());
+                unit.selection.narrow(keep.values());
                 batch = batch.filter(&keep)?;
             }
         }

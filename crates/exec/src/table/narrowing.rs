@@ -26,7 +26,7 @@ use super::{Goal, ScanUnit, TableReader};
 use crate::context::{BatchSize, ScanContext};
 use crate::keys::KeyColumns;
 use crate::node::{Batches, Operator};
-use crate::{Batch, Column, Node, QueryContext};
+use crate::{Batch, BatchColumn, Node, QueryContext};
 
 /// With more left rows than this, most of a table is needed anyway.
 const FEW_ROWS: usize = 1_024;
@@ -174,9 +174,9 @@ impl StretchSearch<'_> {
         let mut batch = reading.read(unit, &columns, query)?;
         batch.columns = columns.iter().map(|&column| batch.columns[column].clone()).collect();
         for (column, to) in batch.columns.iter_mut().zip(&self.types).filter(|(column, to)| {
-            !matches!(column, Column::Picked(..)) || !to.is_string() || width > 1
+            !matches!(column, BatchColumn::Matched(..)) || !to.is_string() || width > 1
         }) {
-            *column = Column::Array(exactly(&column.array()?, to)?);
+            *column = BatchColumn::Array(exactly(&column.array()?, to)?);
         }
         let key_ids = self
             .ids
@@ -233,17 +233,17 @@ impl StretchSearch<'_> {
                 reading.unit_rows(query, columns.len() + 2),
             )?;
             units.sort_by_cached_key(|unit| {
-                std::cmp::Reverse(self.edges(segment, Some(&unit.picks.range), self.rank).1)
+                std::cmp::Reverse(self.edges(segment, Some(&unit.selection.range), self.rank).1)
             });
             for unit in units {
-                if self.is_needed(segment, Some(&unit.picks.range)) {
+                if self.is_needed(segment, Some(&unit.selection.range)) {
                     needed
                         .entry(segment.ordinals().start)
                         .or_default()
-                        .push(unit.picks.range.clone());
+                        .push(unit.selection.range.clone());
                     if looks > 0 && rows > 0 {
                         looks -= 1;
-                        rows = rows.saturating_sub(unit.picks.count());
+                        rows = rows.saturating_sub(unit.selection.count());
                         self.learn(unit, query)?;
                     }
                 }

@@ -16,7 +16,7 @@ use thence_store::{ORDINAL, Segment};
 
 use super::{Goal, ScanUnit, TableReader};
 use crate::context::ScanContext;
-use crate::node::{Batches, Operator, Output, flatten};
+use crate::node::{Batches, NodeColumn, Operator, flatten};
 use crate::scan::BATCH_ROWS;
 use crate::sorter::Sorter;
 use crate::{Batch, Node, QueryContext};
@@ -137,7 +137,7 @@ impl TableScan {
     pub fn node(reading: Arc<TableReader>, columns: Vec<usize>) -> Node {
         let outputs = columns
             .iter()
-            .map(|&column| Output::new(&reading.snapshot.layout().fields[column].data_type))
+            .map(|&column| NodeColumn::new(&reading.snapshot.layout().fields[column].data_type))
             .collect();
         let label = reading.label(&columns);
         let size = reading.size(&columns);
@@ -185,14 +185,14 @@ impl TableScan {
         if !needs_merge {
             return Ok(units.into_iter().map(|unit| (unit, None)).collect());
         }
-        let least_ordinal = |ScanUnit { segment, picks, .. }: &ScanUnit| -> Result<i64> {
+        let least_ordinal = |ScanUnit { segment, selection, .. }: &ScanUnit| -> Result<i64> {
             let stored = reading
                 .snapshot
                 .table
-                .bounds(segment, ORDINAL, &picks.range)?
+                .bounds(segment, ORDINAL, &selection.range)?
                 .and_then(|bounds| bounds.0.whole())
                 .filter(|ordinal| *ordinal >= 0);
-            let offset = if segment.is_in_order() { picks.range.start as u64 } else { 0 };
+            let offset = if segment.is_in_order() { selection.range.start as u64 } else { 0 };
             Ok((segment.base
                 + stored.map_or(0, |ordinal| ordinal as u64).max(segment.span.start + offset))
                 as i64)

@@ -24,7 +24,7 @@ use crate::accumulation::first_appearances;
 use crate::context::ScanContext;
 use crate::group::{MAX_GROUPS, in_batches};
 use crate::node::{Batches, Operator, flatten};
-use crate::{Batch, Column, Expression, Node, QueryContext, keys, record};
+use crate::{Batch, BatchColumn, Expression, Node, QueryContext, keys, record};
 
 /// A star-tree is skipped if it would read more than this many records and more than half the rows.
 const FEW_RECORDS: usize = 1 << 16;
@@ -246,15 +246,15 @@ impl Summary {
             let nulls = values.nulls().map(|validity| {
                 codes.iter().map(|&code| validity.is_valid(code as usize)).collect()
             });
-            batch.columns[column] = Column::Picked(
+            batch.columns[column] = BatchColumn::Matched(
                 MatchedRows::new(vec![values.clone()], values.len()),
                 0,
                 UInt32Array::new(codes.into(), nulls),
             );
         }
-        batch
-            .columns
-            .push(Column::Array(Arc::new(UInt32Array::from_iter_values(0..batch.rows as u32))));
+        batch.columns.push(BatchColumn::Array(Arc::new(UInt32Array::from_iter_values(
+            0..batch.rows as u32,
+        ))));
         for filter in open {
             let keep = filter.test_of(&mut batch)?;
             batch = batch.filter(&keep)?;

@@ -17,7 +17,7 @@ use thence_error::Result;
 use thence_kernels::Keys;
 use thence_runtime::{Buckets, Task, batch_of, then};
 
-use crate::batch::Column;
+use crate::batch::BatchColumn;
 use crate::context::{BatchSize, ScanContext, too_large};
 use crate::expression::as_expected;
 use crate::node::{Batches, Operator};
@@ -138,7 +138,7 @@ impl Operator for Window {
                 let indices = UInt32Array::from(indices);
                 batch.columns.truncate(self.width);
                 for values in values {
-                    batch.columns.push(Column::Array(take(values, &indices, None)?));
+                    batch.columns.push(BatchColumn::Array(take(values, &indices, None)?));
                 }
                 Ok(batch)
             }) as Task<'a, Batch<'a>>)

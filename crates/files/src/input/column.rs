@@ -23,7 +23,7 @@ pub enum Typing {
 }
 
 #[derive(Clone, Debug)]
-pub struct Column {
+pub struct FileColumn {
     /// The column as its file declares it.
     pub field: FieldRef,
     /// The type of the arrays that parts give: see [`plain_type`]. UUIDs are text.
@@ -40,7 +40,7 @@ pub struct Column {
     pub(super) shape: Option<Arc<JsonShape>>,
 }
 
-impl Column {
+impl FileColumn {
     pub(super) fn declared(field: FieldRef, stored: Option<TypePtr>) -> Self {
         let data_type = plain_type(text_field(&field).data_type());
         let typing = Typing::Declared;
@@ -107,7 +107,7 @@ impl Column {
 }
 
 /// Numbers the repeats of a name, `a`, `a_1`, `a_2`, and returns the names that were repeated.
-pub(super) fn make_distinct(columns: &mut [Column]) -> Vec<String> {
+pub(super) fn make_distinct(columns: &mut [FileColumn]) -> Vec<String> {
     let mut taken: HashSet<String> = columns.iter().map(|c| c.name().to_owned()).collect();
     let mut counts = HashMap::new();
     let mut repeated = Vec::new();

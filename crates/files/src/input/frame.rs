@@ -12,7 +12,7 @@ use foldhash::HashMap;
 use thence_error::{Error, ErrorKind, Position, Result};
 
 use super::reader::{FileScan, Out, PendingRows, Reader, RowFilter, Rows};
-use super::{Column, PartSize, Size, plain_type};
+use super::{FileColumn, PartSize, Size, plain_type};
 
 /// The bounds on a part's target row count: enough to be worth a task, and at most a row group.
 const PART_ROWS: [u64; 2] = [1 << 15, 1 << 19];
@@ -51,7 +51,7 @@ impl FrameReader {
 }
 
 impl Reader for FrameReader {
-    fn columns(&self) -> Vec<Column> {
+    fn columns(&self) -> Vec<FileColumn> {
         let numbers =
             self.is_numbered.then(|| Arc::new(Field::new("\nrow", self.number_type(), true)));
         self.frame
@@ -60,7 +60,7 @@ impl Reader for FrameReader {
             .iter()
             .cloned()
             .chain(numbers)
-            .map(|field| Column::declared(field, None))
+            .map(|field| FileColumn::declared(field, None))
             .collect()
     }
 

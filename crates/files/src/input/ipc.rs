@@ -14,7 +14,7 @@ use thence_storage::SharedFile;
 use super::copying::kept;
 use super::reader::{FileScan, Out, Reader, RowFilter, scan_decoded};
 use super::source::ByteSource;
-use super::{Column, PartSize, Size};
+use super::{FileColumn, PartSize, Size};
 use crate::errors::decode;
 
 const FORMAT: &str = "Arrow";
@@ -120,8 +120,8 @@ fn batches(source: &ByteSource, columns: Option<Vec<usize>>) -> Result<Box<dyn R
 }
 
 impl Reader for IpcReader {
-    fn columns(&self) -> Vec<Column> {
-        self.schema.fields().iter().map(|field| Column::declared(field.clone(), None)).collect()
+    fn columns(&self) -> Vec<FileColumn> {
+        self.schema.fields().iter().map(|field| FileColumn::declared(field.clone(), None)).collect()
     }
 
     fn copy(&self, keeps: RowFilter<'_>, out: Out<'_>) -> Result<()> {

@@ -17,14 +17,16 @@ use super::json_line::{JsonObject, check_surrogates, depth, mend_python_floats, 
 use super::json_shape::{KeyMatching, Members, cell};
 use super::reader::{FileScan, Out, PendingRows, Reader, RowFilter, Rows, TextBody};
 use super::source::{ByteSource, empty_file};
-use super::{Column, Encoding, PartSize, ReadOptions, Size, Unreadable, absence_column, fold_name};
+use super::{
+    Encoding, FileColumn, PartSize, ReadOptions, Size, Unreadable, absence_column, fold_name,
+};
 use crate::limits::{check_columns, check_nesting};
 
 pub(super) struct JsonlReader {
     text: TextSource,
     newline: u8,
     rejects_bad_rows: bool,
-    columns: Vec<Column>,
+    columns: Vec<FileColumn>,
     positions: HashMap<String, usize>,
     /// The declared columns that no line has yet had, by their folded names.
     unseen: HashMap<String, usize>,
@@ -87,12 +89,13 @@ impl JsonlReader {
             let mut nested = options.planned.iter().filter(|column| column.data_type.is_nested());
             let column = nested.find(|column| fold_name(column.name()) == fold_name(name))?;
             let field = Arc::new(column.field.as_ref().clone().with_name(name));
-            Some(Column { field, ..column.clone() })
+            Some(FileColumn { field, ..column.clone() })
         };
         let shapes = keys.shapes.into_iter();
         reader.columns = shapes
             .map(|(name, shape)| {
-                planned(&name).unwrap_or_else(|| Column::of_json(&name, shape, options.spelling))
+                planned(&name)
+                    .unwrap_or_else(|| FileColumn::of_json(&name, shape, options.spelling))
             })
             .collect();
         reader.positions = keys.positions;
@@ -198,7 +201,7 @@ impl JsonlReader {
 }
 
 impl Reader for JsonlReader {
-    fn columns(&self) -> Vec<Column> {
+    fn columns(&self) -> Vec<FileColumn> {
         self.columns.clone()
     }
 

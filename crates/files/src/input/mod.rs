@@ -31,7 +31,7 @@ mod upload;
 mod xlsx;
 mod xlsx_cells;
 
-pub use column::{Column, Typing};
+pub use column::{FileColumn, Typing};
 pub use content::Content;
 pub use frame::Frame;
 pub use growing::{Growing, Member};

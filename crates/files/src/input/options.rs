@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use thence_error::{Message, Setting, message};
 
-use super::Column;
+use super::FileColumn;
 use crate::format::Format;
 use crate::text::Spelling;
 
@@ -96,7 +96,7 @@ pub struct ReadOptions {
     /// The columns of the file from which a stream was planned. JSON's lists and objects take
     /// their types, in place of those that this file would show.
     #[serde(skip)]
-    pub planned: Vec<Column>,
+    pub planned: Vec<FileColumn>,
     /// Whether to guess the types that older checkpoints record: strings inside JSON's lists and
     /// objects are never times, a UUID is bytes, a workbook's cells have no types, and `#DIV/0!`
     /// makes its column text.

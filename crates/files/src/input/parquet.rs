@@ -24,11 +24,11 @@ use super::copying::kept;
 use super::parquet_bytes::ParquetBytes;
 use super::reader::{FileScan, Out, PendingRows, Reader, RowFilter, Rows, scan_decoded};
 use super::source::ByteSource;
-use super::{Column, PartSize, Size, parquet_footer};
+use super::{FileColumn, PartSize, Size, parquet_footer};
 use crate::conform::plain_type;
 use crate::errors::{damaged, decode};
 use crate::nested::{any_leaf, leaves, map_leaf_types, map_leaves};
-use crate::output::Chunk;
+use crate::output::ColumnChunk;
 
 const FORMAT: &str = "Parquet";
 
@@ -37,7 +37,7 @@ const FEW_ROWS: usize = 16_384;
 
 pub(super) struct ParquetReader {
     source: ByteSource,
-    columns: Vec<Column>,
+    columns: Vec<FileColumn>,
     /// For each column, the range of its Parquet leaf columns.
     leaves: Vec<Range<usize>>,
     /// The footer, with a schema that decodes each column to its plain type where it can.
@@ -74,7 +74,7 @@ impl ParquetReader {
         }
         let fields = footer.schema().fields().iter().zip(stored);
         let columns =
-            fields.map(|(field, stored)| Column::declared(field.clone(), Some(stored.clone())));
+            fields.map(|(field, stored)| FileColumn::declared(field.clone(), Some(stored.clone())));
         let columns = columns.collect();
         let plain = footer.clone();
         let other = footer.clone();
@@ -120,7 +120,7 @@ impl ParquetReader {
             plain.push(with_intervals(IntervalUnit::DayTime).data_type().clone());
             other.push(with_intervals(IntervalUnit::YearMonth).data_type().clone());
             let field = Arc::new(with_intervals(IntervalUnit::MonthDayNano));
-            self.columns[index] = Column::declared(field, column.stored.clone());
+            self.columns[index] = FileColumn::declared(field, column.stored.clone());
         }
         (self.plain, self.other) = (with_types(footer, plain)?, with_types(footer, other)?);
         Ok(())
@@ -242,7 +242,7 @@ fn is_interval(data_type: &DataType) -> bool {
 }
 
 /// Whether a column is text both once read and in the file. A UUID is text only once read.
-fn is_stored_text(column: &Column) -> bool {
+fn is_stored_text(column: &FileColumn) -> bool {
     column.is_text() && plain_type(column.field.data_type()) == column.data_type
 }
 
@@ -327,7 +327,7 @@ impl Reader for ParquetReader {
         Ok(writer.close().map(drop)?)
     }
 
-    fn columns(&self) -> Vec<Column> {
+    fn columns(&self) -> Vec<FileColumn> {
         self.columns.clone()
     }
 
@@ -440,12 +440,12 @@ impl Rows for GroupRows<'_> {
         Position::Row(self.cut.first_row + row as u64 + 1)
     }
 
-    fn chunks(&self, column: usize) -> Result<Option<Vec<Chunk>>> {
+    fn chunks(&self, column: usize) -> Result<Option<Vec<ColumnChunk>>> {
         let chunk = |metadata: &ColumnChunkMetaData| {
             decode(FORMAT, || {
                 let (offset, length) = metadata.byte_range();
                 let bytes = self.file.read_range(offset, length as usize)?;
-                Chunk::copied(bytes.into(), metadata, self.cut.rows)
+                ColumnChunk::copied(bytes.into(), metadata, self.cut.rows)
             })
         };
         let chunks = self.reader.chunks(self.cut.groups.start, column).iter().map(chunk);

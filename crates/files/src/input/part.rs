@@ -11,7 +11,7 @@ use super::reader::{PendingRows, Rows};
 use super::table::{ColumnOrigin, TableFile};
 use super::{Format, PartSize, Share, Table, Tally, Unreadable, conform};
 use crate::Fault;
-use crate::output::{Chunk, Lines};
+use crate::output::{ColumnChunk, Lines};
 
 impl Table {
     /// Cuts the table into slices, the same way each time. Their parts can give `columns`.
@@ -105,7 +105,7 @@ impl Part<'_> {
         self.rows.count()
     }
 
-    /// Decodes columns, each to its [`super::Column::data_type`].
+    /// Decodes columns, each to its [`super::FileColumn::data_type`].
     pub fn arrays(&self, columns: &[usize]) -> Result<Vec<ArrayRef>> {
         let stored = self.file.stored(columns);
         let decoded =
@@ -156,7 +156,7 @@ impl Part<'_> {
     }
 
     /// The stored chunks of a column that [`Table::copyable`] allowed.
-    pub fn chunks(&self, column: usize) -> Result<Vec<Chunk>> {
+    pub fn chunks(&self, column: usize) -> Result<Vec<ColumnChunk>> {
         let chunks = match self.file.origins[column] {
             ColumnOrigin::Stored(file_column) => self.located(self.rows.chunks(file_column))?,
             ColumnOrigin::Constant(_) => None,

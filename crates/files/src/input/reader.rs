@@ -10,8 +10,8 @@ use parquet::schema::types::TypePtr;
 use thence_error::{Error, Message, Position, Result, message};
 
 use super::chunks::TextChunk;
-use super::{Column, Encoding};
-use crate::output::{Chunk, Lines};
+use super::{Encoding, FileColumn};
+use crate::output::{ColumnChunk, Lines};
 
 /// How finely to cut a table. A part is no larger, unless one row is.
 #[derive(Clone, Copy, Debug)]
@@ -130,7 +130,7 @@ pub(super) type FileScan<'a> = Box<dyn Iterator<Item = Result<PendingRows<'a>>> 
 
 /// Reads one file, in one format.
 pub(super) trait Reader: Send + Sync {
-    fn columns(&self) -> Vec<Column>;
+    fn columns(&self) -> Vec<FileColumn>;
 
     fn size(&self, columns: &[usize]) -> Size;
 
@@ -207,7 +207,7 @@ pub(super) trait Rows: Send + Sync {
     }
 
     /// A column's stored bytes, if the rows are one Parquet row group.
-    fn chunks(&self, _column: usize) -> Result<Option<Vec<Chunk>>> {
+    fn chunks(&self, _column: usize) -> Result<Option<Vec<ColumnChunk>>> {
         Ok(None)
     }
 

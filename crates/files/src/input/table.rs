@@ -18,7 +18,8 @@ use super::parquet::ParquetReader;
 use super::reader::Reader;
 use super::source::ByteSource;
 use super::{
-    Column, Format, PartSize, ReadOptions, Size, Typing, find_column, fold_name, plain_type, xlsx,
+    FileColumn, Format, PartSize, ReadOptions, Size, Typing, find_column, fold_name, plain_type,
+    xlsx,
 };
 use crate::limits::{check_columns, check_nesting};
 use crate::names::pair_names;
@@ -30,7 +31,7 @@ use crate::text::{Decimal, Spelling, quote};
 pub struct Table {
     name: String,
     pub(super) location: Location,
-    columns: Vec<Column>,
+    columns: Vec<FileColumn>,
     pub(super) files: Vec<TableFile>,
     /// Names that stand more than once in a header.
     repeated: Vec<String>,
@@ -130,7 +131,7 @@ impl Table {
             }
             if text.contains(&fold_name(column.name())) {
                 if column.shape.is_some() && column.data_type.is_nested() {
-                    *column = Column::text(column.name(), Typing::Declared);
+                    *column = FileColumn::text(column.name(), Typing::Declared);
                 }
                 column.typing = Typing::Declared;
             } else if self.spelling.decimal == Some(Decimal::Comma)
@@ -204,7 +205,7 @@ impl Table {
         let mut origins: Vec<ColumnOrigin> = (0..columns.len()).map(ColumnOrigin::Stored).collect();
         for (name, value) in file.partitions {
             if !columns.iter().any(|column| fold_name(column.name()) == fold_name(&name)) {
-                columns.push(Column::text(&name, Typing::Inferred));
+                columns.push(FileColumn::text(&name, Typing::Inferred));
                 origins.push(ColumnOrigin::Constant(value));
             }
         }
@@ -223,11 +224,12 @@ impl Table {
     /// Merges a file's columns into the table's, and returns their origins in the table's order.
     fn line_up(
         &mut self,
-        columns: Vec<Column>,
+        columns: Vec<FileColumn>,
         origins: Vec<ColumnOrigin>,
     ) -> Result<Vec<ColumnOrigin>> {
-        let names: Vec<&str> = columns.iter().map(Column::name).collect();
-        let partners = pair_names(&names, &Vec::from_iter(self.columns.iter().map(Column::name)));
+        let names: Vec<&str> = columns.iter().map(FileColumn::name).collect();
+        let partners =
+            pair_names(&names, &Vec::from_iter(self.columns.iter().map(FileColumn::name)));
         let mut lined_up = vec![ColumnOrigin::Constant(None); self.columns.len()];
         for ((column, origin), partner) in columns.into_iter().zip(origins).zip(partners) {
             check_nesting(depth(&column.data_type))
@@ -292,7 +294,7 @@ impl Table {
         &self.name
     }
 
-    pub fn columns(&self) -> &[Column] {
+    pub fn columns(&self) -> &[FileColumn] {
         &self.columns
     }
 
@@ -303,7 +305,7 @@ impl Table {
 
     /// A column's position, by [`find_column`].
     pub fn find(&self, name: &str) -> Result<usize> {
-        let names: Vec<&str> = self.columns.iter().map(Column::name).collect();
+        let names: Vec<&str> = self.columns.iter().map(FileColumn::name).collect();
         let position = find_column(&names, name).map_err(|error| error.in_file(&self.name))?;
         if self.repeated.iter().any(|repeated| repeated == names[position]) {
             return Err(Error::new(
@@ -376,14 +378,15 @@ impl Table {
     pub fn copyable(
         &self,
         wanted: &[usize],
-        (columns, size): (&[usize], PartSize),
+        columns: &[usize],
+        size: PartSize,
         compression: Option<Compression>,
     ) -> Vec<bool> {
         let whole =
             self.files.iter().all(|file| file.reader.keeps_groups(&file.stored(columns), size));
         let accepts = |stored| Compression::accepts(compression, stored);
         let copyable = |&column: &usize| {
-            let Column { stored, field, .. } = &self.columns[column];
+            let FileColumn { stored, field, .. } = &self.columns[column];
             let stored = stored.as_ref().filter(|stored| whole && stored.name() == field.name());
             let agrees = |file: &TableFile| match file.origins[column] {
                 ColumnOrigin::Stored(index) => file.reader.stored_as(index, &accepts) == stored,

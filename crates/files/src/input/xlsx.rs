@@ -12,7 +12,7 @@ use thence_storage::{SharedFile, spill_error};
 use super::csv::CsvReader;
 use super::source::ByteSource;
 use super::xlsx_cells::{ColumnStyle, DateSystem, LastCells};
-use super::{Column, Encoding, ReadOptions, find_column, fold_name};
+use super::{Encoding, FileColumn, ReadOptions, find_column, fold_name};
 use crate::errors::{damaged, decode};
 use crate::limits::check_columns;
 use crate::output::push_cell;
@@ -72,7 +72,7 @@ pub(super) fn open(
             } else {
                 last.column(column.name(), start)
             };
-            *column = Column { decimal, ..typed };
+            *column = FileColumn { decimal, ..typed };
         }
         let present: HashSet<String> = reader.names().iter().map(|name| fold_name(name)).collect();
         let lacking =

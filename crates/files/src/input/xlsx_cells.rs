@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Field, IntervalMonthDayNano, IntervalUnit};
 use calamine::{DataRef, ExcelDateTime};
 use thence_kernels::calendar::Date;
 
-use super::{Column, Typing};
+use super::{FileColumn, Typing};
 use crate::text::{Decimal, Profile, present};
 
 const DAY_MILLIS: i64 = 86_400_000;
@@ -195,15 +195,17 @@ impl LastCells {
     }
 
     /// Returns the column that the cells from offset `start` on make.
-    pub fn column(self, name: &str, start: usize) -> Column {
+    pub fn column(self, name: &str, start: usize) -> FileColumn {
         let has = |last: Option<usize>| last >= Some(start);
         match (has(self.text), has(self.duration), has(self.other)) {
-            (true, false, false) => Column::text(name, Typing::TextOrTimes),
+            (true, false, false) => FileColumn::text(name, Typing::TextOrTimes),
             (false, true, false) => {
                 let interval = DataType::Interval(IntervalUnit::MonthDayNano);
-                Column::declared(Arc::new(Field::new(name, interval, true)), None)
+                FileColumn::declared(Arc::new(Field::new(name, interval, true)), None)
             }
-            _ => Column { is_blank: !has(self.any), ..Column::text(name, Typing::Inferred) },
+            _ => {
+                FileColumn { is_blank: !has(self.any), ..FileColumn::text(name, Typing::Inferred) }
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use arrow::array::{ArrayRef, UInt32Array};
 use arrow::compute::take;
 use thence_error::Result;
 
-use super::Chunk;
+use super::ColumnChunk;
 use super::rendered::Rendered;
 
 /// A run of rows, as groups of neighbouring columns.
@@ -18,17 +18,17 @@ pub struct Block {
 
 pub enum Columns {
     Arrays(Vec<ArrayRef>),
-    /// Each output row is the row of `matched_rows` whose index is in `picks`, limited to
+    /// Each output row is the row of `matched_rows` whose index is in `row_indices`, limited to
     /// `columns`. A null index gives nulls.
-    Picked {
+    Matched {
         matched_rows: Arc<MatchedRows>,
         columns: Range<usize>,
-        picks: UInt32Array,
+        row_indices: UInt32Array,
     },
     /// Rows that are already text. Only for delimited output.
     Lines(Lines),
     /// Only for Parquet: the leaves of a column that is [`super::OutputColumn::copied`].
-    Chunks(Vec<Chunk>),
+    Chunks(Vec<ColumnChunk>),
 }
 
 /// Rows that output rows refer to by index, perhaps many times each and in many blocks.
@@ -48,16 +48,16 @@ impl MatchedRows {
         &self.arrays
     }
 
-    pub fn take(&self, columns: Range<usize>, picks: &UInt32Array) -> Result<Vec<ArrayRef>> {
-        self.arrays[columns].iter().map(|array| pick(array, picks)).collect()
+    pub fn take(&self, columns: Range<usize>, row_indices: &UInt32Array) -> Result<Vec<ArrayRef>> {
+        self.arrays[columns].iter().map(|array| pick(array, row_indices)).collect()
     }
 }
 
-pub(super) fn pick(array: &ArrayRef, picks: &UInt32Array) -> Result<ArrayRef> {
+pub(super) fn pick(array: &ArrayRef, row_indices: &UInt32Array) -> Result<ArrayRef> {
     if array.is_empty() {
-        return Ok(arrow::array::new_null_array(array.data_type(), picks.len()));
+        return Ok(arrow::array::new_null_array(array.data_type(), row_indices.len()));
     }
-    Ok(take(array, picks, None)?)
+    Ok(take(array, row_indices, None)?)
 }
 
 /// Rows of delimited text, each a span of `text` without its line end.
@@ -78,7 +78,9 @@ impl Columns {
     pub(super) fn into_arrays(self) -> Result<Vec<ArrayRef>> {
         match self {
             Self::Arrays(arrays) => Ok(arrays),
-            Self::Picked { matched_rows, columns, picks } => matched_rows.take(columns, &picks),
+            Self::Matched { matched_rows, columns, row_indices } => {
+                matched_rows.take(columns, &row_indices)
+            }
             Self::Lines(_) | Self::Chunks(_) => {
                 unreachable!("these come only for their own format")
             }

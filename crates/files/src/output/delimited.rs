@@ -25,7 +25,7 @@ pub(super) fn header<'a>(names: impl Iterator<Item = &'a str>, separator: u8) ->
 enum Ready {
     Lines(Lines),
     Rows(Rendered),
-    Picked { rendered: Arc<Rendered>, picks: UInt32Array, nulls: Vec<u8> },
+    Matched { rendered: Arc<Rendered>, row_indices: UInt32Array, nulls: Vec<u8> },
 }
 
 impl Ready {
@@ -33,11 +33,13 @@ impl Ready {
         Ok(match group {
             Columns::Lines(lines) => Self::Lines(lines),
             // Rendering each matched row once pays unless few of them will be used.
-            Columns::Picked { matched_rows, columns, picks } if matched_rows.rows <= 16 * rows => {
+            Columns::Matched { matched_rows, columns, row_indices }
+                if matched_rows.rows <= 16 * rows =>
+            {
                 let nulls = vec![separator; columns.len()];
-                Self::Picked {
+                Self::Matched {
                     rendered: render_once(&matched_rows, columns, separator)?,
-                    picks,
+                    row_indices,
                     nulls,
                 }
             }
@@ -53,8 +55,8 @@ impl Ready {
         match self {
             Self::Lines(lines) => lines.text.len(),
             Self::Rows(rendered) => rendered.bytes.len(),
-            Self::Picked { rendered, picks, .. } => {
-                picks.len() * (rendered.bytes.len() / rendered.bounds.len() + 4)
+            Self::Matched { rendered, row_indices, .. } => {
+                row_indices.len() * (rendered.bytes.len() / rendered.bounds.len() + 4)
             }
         }
     }
@@ -100,11 +102,11 @@ pub(super) fn encode(block: Block, separator: u8) -> Result<Vec<u8>> {
                     out.push(separator);
                 }
                 Ready::Rows(rendered) => rendered.push_row(row, &mut out),
-                Ready::Picked { picks, nulls, .. } if picks.is_null(row) => {
+                Ready::Matched { row_indices, nulls, .. } if row_indices.is_null(row) => {
                     out.extend_from_slice(nulls)
                 }
-                Ready::Picked { rendered, picks, .. } => {
-                    rendered.push_row(picks.value(row) as usize, &mut out);
+                Ready::Matched { rendered, row_indices, .. } => {
+                    rendered.push_row(row_indices.value(row) as usize, &mut out);
                 }
             }
         }

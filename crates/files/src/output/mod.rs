@@ -23,7 +23,7 @@ pub use block::{Block, Columns, Lines, MatchedRows};
 pub use checksums::zstd_frame;
 pub use once::Once;
 pub use options::{Compression, OutputColumn, OutputFormat, Receiver, Target, WriteOptions};
-pub use parquet_chunk::{Chunk, write_row_group};
+pub use parquet_chunk::{ColumnChunk, write_row_group};
 pub use preview::Preview;
 pub(crate) use rendered::push_cell;
 pub use sink::{Encoded, Encoder, Writer, open, text};

@@ -18,7 +18,7 @@ use thence_storage::Destination;
 
 use super::block::pick;
 use super::fields::file_field;
-use super::parquet_chunk::Chunk;
+use super::parquet_chunk::ColumnChunk;
 use super::parquet_numbers::{ChosenRows, Runs};
 use super::{Block, Columns, Compression, OutputColumn, parquet_numbers};
 use crate::conform::conform;
@@ -98,14 +98,14 @@ impl ParquetEncoder {
         Ok((Self { columns: encoders, compression }, writer))
     }
 
-    pub fn encode(&self, block: Block) -> Result<Vec<Chunk>> {
+    pub fn encode(&self, block: Block) -> Result<Vec<ColumnChunk>> {
         let mut chunks = Vec::new();
         let mut encoders = self.columns.iter();
         for group in block.groups {
             match group {
                 Columns::Chunks(copied) => chunks.extend(copied),
-                Columns::Picked { matched_rows, columns, picks } => {
-                    let runs = Runs::of(&picks);
+                Columns::Matched { matched_rows, columns, row_indices } => {
+                    let runs = Runs::of(&row_indices);
                     for (array, encoder) in matched_rows.arrays[columns].iter().zip(&mut encoders) {
                         self.column(encoder, array, Some(&runs), &mut chunks)?;
                     }
@@ -117,7 +117,7 @@ impl ParquetEncoder {
                 }
             }
         }
-        chunks.into_iter().map(Chunk::checked).collect()
+        chunks.into_iter().map(ColumnChunk::checked).collect()
     }
 
     fn column(
@@ -125,10 +125,10 @@ impl ParquetEncoder {
         encoder: &ColumnEncoder,
         array: &ArrayRef,
         runs: Option<&Runs>,
-        chunks: &mut Vec<Chunk>,
+        chunks: &mut Vec<ColumnChunk>,
     ) -> Result<()> {
         let ColumnEncoder { field, root, first_leaf, factory } = encoder;
-        let rows = runs.map_or(ChosenRows::All, ChosenRows::Picked);
+        let rows = runs.map_or(ChosenRows::All, ChosenRows::Matched);
         if array.data_type() == field.data_type()
             && let Some(chunk) = parquet_numbers::encode(array, rows, first_leaf, self.compression)?
         {
@@ -158,7 +158,7 @@ impl ParquetEncoder {
         for metadata in group.columns() {
             let (start, length) = metadata.byte_range();
             let bytes = bytes.slice(start as usize..(start + length) as usize);
-            chunks.push(Chunk::copied(bytes, metadata, array.len())?);
+            chunks.push(ColumnChunk::copied(bytes, metadata, array.len())?);
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use thence_error::Result;
 use super::checksums::with_page_crcs;
 
 /// One leaf column of one row group.
-pub struct Chunk(Box<ChunkData>);
+pub struct ColumnChunk(Box<ChunkData>);
 
 enum ChunkData {
     /// The metadata's offsets count from the start of the bytes.
@@ -22,7 +22,7 @@ enum ChunkData {
     Library(ArrowColumnChunk),
 }
 
-impl Chunk {
+impl ColumnChunk {
     /// Wraps a chunk of another file. `bytes` are the byte range that its metadata gives.
     pub(crate) fn copied(
         bytes: Bytes,
@@ -71,7 +71,7 @@ impl Chunk {
     }
 }
 
-impl From<ArrowColumnChunk> for Chunk {
+impl From<ArrowColumnChunk> for ColumnChunk {
     fn from(chunk: ArrowColumnChunk) -> Self {
         Self(Box::new(ChunkData::Library(chunk)))
     }
@@ -79,7 +79,7 @@ impl From<ArrowColumnChunk> for Chunk {
 
 pub fn write_row_group(
     writer: &mut SerializedFileWriter<impl io::Write + Send>,
-    chunks: Vec<Chunk>,
+    chunks: Vec<ColumnChunk>,
 ) -> Result<()> {
     let mut group = writer.next_row_group()?;
     for chunk in chunks {

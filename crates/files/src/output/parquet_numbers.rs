@@ -18,7 +18,7 @@ use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use parquet::schema::types::ColumnDescPtr;
 use thence_error::{Error, ErrorKind, Result};
 
-use super::{Chunk, Compression, hybrid};
+use super::{ColumnChunk, Compression, hybrid};
 
 pub(super) const PAGE_ROWS: usize = 1 << 16;
 
@@ -66,12 +66,12 @@ impl Runs {
 #[derive(Clone, Copy)]
 pub(super) enum ChosenRows<'r> {
     All,
-    Picked(&'r Runs),
+    Matched(&'r Runs),
     /// All rows, in pages of this many, with an offset index.
     Indexed(usize),
 }
 
-impl Chunk {
+impl ColumnChunk {
     /// Encodes `array` as a chunk with an offset index. `None` unless the values are numbers or
     /// times of 32 or 64 bits.
     pub fn of_numbers(
@@ -90,7 +90,7 @@ pub(super) fn encode(
     rows: ChosenRows<'_>,
     leaf: &ColumnDescPtr,
     compression: Compression,
-) -> Result<Option<Chunk>> {
+) -> Result<Option<ColumnChunk>> {
     use DataType::{Date32, Duration, Float32, Float64, Int32, Int64, Timestamp, UInt32, UInt64};
 
     let column = NumberColumn { array, rows, leaf, compression };
@@ -140,7 +140,7 @@ impl NumberColumn<'_> {
         &self,
         order: impl Fn(W) -> Option<V>,
         bound: impl Fn(V, i8) -> S,
-    ) -> Result<Chunk>
+    ) -> Result<ColumnChunk>
     where
         Statistics: From<ValueStatistics<S>>,
     {
@@ -217,7 +217,7 @@ impl NumberColumn<'_> {
             .set_statistics(statistics.into());
         let offset_index =
             matches!(self.rows, ChosenRows::Indexed(_)).then(|| offset_index.build());
-        Ok(Chunk::new(out.sink.into_inner()?.into(), metadata.build()?, rows, offset_index))
+        Ok(ColumnChunk::new(out.sink.into_inner()?.into(), metadata.build()?, rows, offset_index))
     }
 
     fn pages<W: ArrowNativeType>(&self) -> Vec<PageValues<W>> {
@@ -250,7 +250,7 @@ impl NumberColumn<'_> {
             PageValues { rows, levels, words, lengths, count }
         };
         let page_rows = match self.rows {
-            ChosenRows::Picked(Runs { pages, .. }) => {
+            ChosenRows::Matched(Runs { pages, .. }) => {
                 let picked =
                     |runs: &PageRuns| page(&runs.heads, runs.lengths.as_deref(), runs.rows);
                 return pages.iter().map(picked).collect();

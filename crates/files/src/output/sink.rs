@@ -17,8 +17,8 @@ use super::fields::{file_field, frame_field};
 use super::ipc::IpcWriter;
 use super::parquet::ParquetEncoder;
 use super::{
-    Block, Chunk, Compression, OutputColumn, OutputFormat, Preview, Receiver, Target, WriteOptions,
-    delimited, jsonl, write_row_group,
+    Block, ColumnChunk, Compression, OutputColumn, OutputFormat, Preview, Receiver, Target,
+    WriteOptions, delimited, jsonl, write_row_group,
 };
 use crate::conform::conform;
 use crate::errors::write_error;
@@ -39,7 +39,7 @@ pub struct Encoded(EncodedPart);
 enum EncodedPart {
     Nothing,
     Bytes(Vec<u8>),
-    RowGroup(Vec<Chunk>),
+    RowGroup(Vec<ColumnChunk>),
     Batch(RecordBatch),
     Preview(Preview),
 }

@@ -25,7 +25,7 @@ use std::sync::OnceLock;
 use thence_error::Result;
 
 use crate::wire::{WireReader, damaged};
-use crate::{Body, Set, Value};
+use crate::{IndexBody, Set, Value};
 
 const BLOCK_RECORDS: usize = 1 << 11;
 
@@ -52,7 +52,7 @@ pub struct Records {
 }
 
 pub struct StarTree {
-    body: Box<dyn Body>,
+    body: Box<dyn IndexBody>,
     values: Vec<Vec<Value>>,
     measures: usize,
     nodes: Vec<StarNode>,
@@ -61,7 +61,7 @@ pub struct StarTree {
 }
 
 impl StarTree {
-    pub fn open(tail: &[u8], body: Box<dyn Body>) -> Result<Self> {
+    pub fn open(tail: &[u8], body: Box<dyn IndexBody>) -> Result<Self> {
         let mut tail = WireReader::of_tail(tail)?;
         let values = (0..tail.size()?).map(|_| tail.values()).collect::<Result<_>>()?;
         let measures = tail.size()?;

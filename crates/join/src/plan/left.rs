@@ -61,7 +61,7 @@ impl<'a> Left<'a> {
         let mut copied = vec![false; payload.columns.len()];
         if output.format == OutputFormat::Parquet && !inner {
             copied =
-                payload.table.copyable(&payload.columns, (&scanned, part_size), output.compression);
+                payload.table.copyable(&payload.columns, &scanned, part_size, output.compression);
         }
         Self { keys, at, payload, scanned, part_size, layout, inner, copied, share: None }
     }
@@ -108,10 +108,10 @@ impl<'a> Left<'a> {
         let mut groups = Vec::new();
         for (side, range) in self.layout.stretches.iter().cloned() {
             if side == Side::Right {
-                groups.push(Columns::Picked {
+                groups.push(Columns::Matched {
                     matched_rows: matched_rows.clone(),
                     columns: range,
-                    picks: row_indices.clone(),
+                    row_indices: row_indices.clone(),
                 });
                 continue;
             }

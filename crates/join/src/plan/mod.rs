@@ -37,7 +37,7 @@ pub(crate) struct JoinColumns {
 
 impl JoinColumns {
     pub fn find(options: &JoinOptions, left: &Table, right: &Table) -> Result<Self> {
-        let pair = |key: &crate::KeyPair| Ok([left.find(&key.left)?, right.find(&key.right)?]);
+        let pair = |key: &crate::KeyNames| Ok([left.find(&key.left)?, right.find(&key.right)?]);
         let keys = options.by.iter().map(pair).collect::<Result<Vec<_>>>()?;
         let at = left.find(&options.at)?;
         let known = right.find(&options.known)?;

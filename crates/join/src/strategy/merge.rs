@@ -153,8 +153,8 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
             let copied = gathered.copied;
             let mut tied = 0;
             let incoming = self.current.as_mut().map(Current::incoming);
-            let left = (&ids[first..], At(&rows.at[first..]));
-            self.sweep.advance(&self.matcher.rule, incoming, left, |choice| {
+            let at = At(&rows.at[first..]);
+            self.sweep.advance(&self.matcher.rule, incoming, &ids[first..], at, |choice| {
                 let Some((Held { batch, row }, is_tied)) = choice else {
                     return matches.push(UNMATCHED);
                 };

@@ -12,7 +12,7 @@ use arrow::util::display::array_value_to_string;
 use fastrand::Rng;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 use thence_files::output::{Target, WriteOptions};
-use thence_join::{Input, JoinOptions, KeyPair, Report, Strategy, join};
+use thence_join::{Input, JoinOptions, KeyNames, Report, Strategy, join};
 use thence_kernels::Direction;
 use thence_runtime::{Progress, Resources};
 use thence_simulation::seeds;
@@ -45,7 +45,7 @@ fn run(
     let mut options = JoinOptions {
         left: Input { path: left, ..Input::default() },
         right: Input { path: right, ..Input::default() },
-        by: keys.iter().map(|&key| KeyPair { left: key.into(), right: key.into() }).collect(),
+        by: keys.iter().map(|&key| KeyNames { left: key.into(), right: key.into() }).collect(),
         at: "known".into(),
         known: "known".into(),
         event: case.rule.has_event.then(|| "event".into()),

@@ -6,7 +6,7 @@
 use arrow::array::{Array, BooleanArray, RecordBatch};
 use arrow::datatypes::DataType;
 use thence_error::Result;
-use thence_exec::{Batch, Piecewise, Times, from_ticks, with_types};
+use thence_exec::{AsOfColumns, Batch, Piecewise, from_ticks, with_types};
 use thence_files::Fault;
 use thence_join::{AsOfPlan, RightTimes, TickReader, TickWidth};
 use thence_kernels::{NO_WATERMARK, Step, Tick};
@@ -18,7 +18,7 @@ use crate::state::{Restoring, Saving};
 
 /// A store of the right rows that can still be a left row's match.
 pub trait RightRows<T> {
-    fn times(plan: &Piecewise) -> &Times;
+    fn times(plan: &Piecewise) -> &AsOfColumns;
 
     /// Adds right rows, whose known times are no earlier than those of any rows added before.
     fn add(&mut self, right: RecordBatch, join: &JoinRules) -> Result<()>;
@@ -57,7 +57,7 @@ impl JoinRules {
     /// Returns a mask of the `right` rows that can still matter to a left row at or after `at`.
     pub fn fresh<T: Tick>(
         &self,
-        times: &Times,
+        times: &AsOfColumns,
         right: &RecordBatch,
         at: T,
     ) -> Result<BooleanArray> {
@@ -187,7 +187,7 @@ impl<T: Tick, V: RightRows<T> + 'static> StreamOperator for StreamAsOf<T, V> {
                 Pulled::Waiting
             });
         }
-        let Times { at, known, .. } = V::times(&self.terms.plan);
+        let AsOfColumns { at, known, .. } = V::times(&self.terms.plan);
         let timing = &self.terms.as_of.timing;
         let next = tick::<T>(&timing.at, self.floor.at(self.frontier())?, &at.1)?;
         let known = tick::<T>(&timing.known, self.frontiers[1], &known.1)?;

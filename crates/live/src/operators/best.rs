@@ -6,7 +6,7 @@ use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
 use arrow::buffer::NullBuffer;
 use arrow::compute::{filter_record_batch, interleave};
 use thence_error::Result;
-use thence_exec::{AsOf, Batch, Column, Piecewise, Times, record};
+use thence_exec::{AsOfColumns, AsOfJoin, Batch, BatchColumn, Piecewise, record};
 use thence_join::{RightTimes, TimedRows};
 use thence_kernels::{At, Held, Incoming, KeyTable, NO_KEY, Sweep, Tick};
 use thence_runtime::batch_bytes;
@@ -51,7 +51,7 @@ impl<T: Tick> PendingBatch<T> {
     }
 }
 
-fn join_of(plan: &Piecewise) -> &AsOf {
+fn join_of(plan: &Piecewise) -> &AsOfJoin {
     plan.root.operator().expect("the plan is one as-of join")
 }
 
@@ -133,7 +133,7 @@ impl<T: Tick> Best<T> {
 }
 
 impl<T: Tick> RightRows<T> for Best<T> {
-    fn times(plan: &Piecewise) -> &Times {
+    fn times(plan: &Piecewise) -> &AsOfColumns {
         &join_of(plan).times
     }
 
@@ -205,15 +205,19 @@ impl<T: Tick> RightRows<T> for Best<T> {
         let mut matched_rows = Vec::with_capacity(left.rows);
         let nothing = (self.batches.len(), 0);
         while matched_rows.len() < left.rows {
-            let rest = (&ids[matched_rows.len()..], At(&at[matched_rows.len()..]));
+            let first = matched_rows.len();
             let incoming = self.pending.front_mut().map(PendingBatch::incoming);
-            self.sweep.advance(&join.as_of.timing.rule, incoming, rest, |chosen| {
-                matched_rows.push(
-                    chosen.map_or(nothing, |(winner, _)| {
+            self.sweep.advance(
+                &join.as_of.timing.rule,
+                incoming,
+                &ids[first..],
+                At(&at[first..]),
+                |chosen| {
+                    matched_rows.push(chosen.map_or(nothing, |(winner, _)| {
                         (winner.batch as usize, winner.row as usize)
-                    }),
-                );
-            });
+                    }));
+                },
+            );
             self.pending.pop_front_if(|pending| pending.is_spent());
         }
         left.columns.truncate(operator.widths[0]);
@@ -224,7 +228,7 @@ impl<T: Tick> RightRows<T> for Best<T> {
                 }
                 false => new_null_array(data_type, left.rows),
             };
-            left.columns.push(Column::Array(array));
+            left.columns.push(BatchColumn::Array(array));
         }
         if operator.is_inner {
             left.filter(

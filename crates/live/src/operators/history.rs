@@ -5,7 +5,7 @@
 use arrow::array::RecordBatch;
 use arrow::compute::{filter_record_batch, interleave_record_batch};
 use thence_error::Result;
-use thence_exec::{Batch, Join, Piecewise, Times};
+use thence_exec::{AsOfColumns, Batch, Join, Piecewise};
 use thence_kernels::{KeyTable, NO_KEY};
 use thence_runtime::batch_bytes;
 
@@ -32,7 +32,7 @@ fn join_of(plan: &Piecewise) -> &Join {
 }
 
 impl asof::RightRows<i128> for RightHistory {
-    fn times(plan: &Piecewise) -> &Times {
+    fn times(plan: &Piecewise) -> &AsOfColumns {
         &join_of(plan).versions.as_ref().expect("it is an as-of join").times
     }
 

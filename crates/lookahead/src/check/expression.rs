@@ -7,7 +7,7 @@ use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_common::{DFSchema, DFSchemaRef};
 use datafusion_expr::expr::{InSubquery, ScalarFunction};
 use datafusion_expr::{Between, BinaryExpr, Expr, LogicalPlan, Operator};
-use thence_functions::{IDENTITY, Usable, is_built_in, is_volatile};
+use thence_functions::{IDENTITY, UsableTime, is_built_in, is_volatile};
 use thence_plan::logical::folded;
 use thence_plan::logical::wide::ColumnIndex;
 
@@ -169,7 +169,7 @@ impl Prover<'_> {
         known: &Operand,
         returns: &DataType,
     ) -> Option<OffsetTerm> {
-        let wait = call.func.inner().downcast_ref::<Usable>()?.wait;
+        let wait = call.func.inner().downcast_ref::<UsableTime>()?.wait;
         let waited = self.terms.usable_from(known.point, &known.data_type, wait);
         let shape = TermShape::Call(format!("usable {wait:?} as {returns}"), vec![known.point]);
         Some(self.terms.derive(shape, grain(returns)?, |terms, usable| {

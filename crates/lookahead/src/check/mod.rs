@@ -36,7 +36,7 @@ use thence_join::Wait;
 use thence_kernels::Zone;
 use thence_parser::Statement;
 use thence_plan::bind::Bound;
-use thence_plan::logical::{Lineage, Mark};
+use thence_plan::logical::{Lineage, SiteMark};
 use thence_plan::source::Source;
 
 use self::expression::Outer;
@@ -105,7 +105,7 @@ struct Prover<'q> {
     sources: Vec<(Arc<Source>, Wait)>,
     statics: BTreeSet<String>,
     /// The sites and the queries around the current operator, innermost last.
-    sites: Vec<Arc<Mark>>,
+    sites: Vec<Arc<SiteMark>>,
     outer: Vec<Outer>,
     /// The error, if the result's time cannot be compared with the times of some source.
     failure: Option<Error>,

@@ -62,7 +62,7 @@ pub struct Inequality {
 
 /// The length of a bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum BucketWidth {
+pub enum BucketLength {
     Fixed(i128),
     Months(i64),
 }
@@ -77,7 +77,7 @@ pub enum TermShape {
     /// The instant at which a zone's clocks show this local time.
     Instant(OffsetTerm, Zone),
     /// The start of the bucket that contains this time.
-    Floor(OffsetTerm, BucketWidth),
+    Floor(OffsetTerm, BucketLength),
     /// Any other function, by its name.
     Call(String, Vec<OffsetTerm>),
 }
@@ -231,7 +231,7 @@ impl TermTable {
         self.derive(TermShape::Months(from, months, zone), grain, |terms, moved| {
             let [shortest, longest] = month_lengths(months);
             terms.between(moved, from, [shortest - slack, longest + slack]);
-            if let TermShape::Floor(_, BucketWidth::Months(width)) = *terms.shape(from.term)
+            if let TermShape::Floor(_, BucketLength::Months(width)) = *terms.shape(from.term)
                 && (from.offset, zone) == (0, None)
                 && width < months
             {
@@ -258,20 +258,20 @@ impl TermTable {
         )
     }
 
-    pub fn floor(&mut self, inside: OffsetTerm, width: BucketWidth) -> OffsetTerm {
+    pub fn floor(&mut self, inside: OffsetTerm, width: BucketLength) -> OffsetTerm {
         let (grain, longest) = match width {
-            BucketWidth::Fixed(width)
+            BucketLength::Fixed(width)
                 if ONE_DAY % width == 0 && self.grain(inside) % width == 0 =>
             {
                 return inside;
             }
-            BucketWidth::Fixed(width) => (gcd(width, ONE_DAY), width),
-            BucketWidth::Months(months) => (ONE_DAY, month_lengths(months)[1]),
+            BucketLength::Fixed(width) => (gcd(width, ONE_DAY), width),
+            BucketLength::Months(months) => (ONE_DAY, month_lengths(months)[1]),
         };
         self.derive(TermShape::Floor(inside, width), grain, |terms, start| {
             terms.between(start, inside, [1 - longest, 0]);
             // A bucket of months ends where the next begins, however long it is.
-            if let BucketWidth::Months(months) = width {
+            if let BucketLength::Months(months) = width {
                 let end = terms.months(start, months, None);
                 terms.law(inside.plus(1), end, Nulls::Together);
             }

@@ -9,7 +9,7 @@ use thence_kernels::calendar::SECOND;
 use thence_kernels::{Disambiguation, Number, Span, Zone};
 
 use super::terms::{
-    BucketWidth, CLOCK_CHANGE, Nulls, ONE_DAY, OffsetTerm, TermShape, TermTable, grain, is_utc,
+    BucketLength, CLOCK_CHANGE, Nulls, ONE_DAY, OffsetTerm, TermShape, TermTable, grain, is_utc,
     month_lengths,
 };
 
@@ -119,7 +119,7 @@ impl TermTable {
         let point_grain = self.grain(point);
         let unit = grain(to)?;
         (point_grain % unit == 0 || *to == DataType::Date32 || !is_zoned(from) && !is_zoned(to))
-            .then(|| self.floor(point, BucketWidth::Fixed(unit)))
+            .then(|| self.floor(point, BucketLength::Fixed(unit)))
     }
 
     /// Returns the term for `time + by`, or with a `sign` of -1, `time - by`.
@@ -183,10 +183,10 @@ impl TermTable {
         })
     }
 
-    fn bucket(&mut self, time: &Operand, width: BucketWidth) -> Option<OffsetTerm> {
+    fn bucket(&mut self, time: &Operand, width: BucketLength) -> Option<OffsetTerm> {
         let is_whole = match width {
-            BucketWidth::Fixed(width) => width % grain(&time.data_type)? == 0,
-            BucketWidth::Months(_) => true,
+            BucketLength::Fixed(width) => width % grain(&time.data_type)? == 0,
+            BucketLength::Months(_) => true,
         };
         // Buckets of numbers count from zero, where those of times count from a Monday.
         let is_time = is_calendar(&time.data_type) && own_zone(&time.data_type).is_none();
@@ -229,8 +229,8 @@ impl TermTable {
                     bucket_width(width)
                 };
                 let longest = match width {
-                    Some(BucketWidth::Fixed(width)) => width,
-                    Some(BucketWidth::Months(months)) => month_lengths(months)[1],
+                    Some(BucketLength::Fixed(width)) => width,
+                    Some(BucketLength::Months(months)) => month_lengths(months)[1],
                     None => return,
                 };
                 let slack = match own_zone(&time.data_type) {
@@ -267,31 +267,33 @@ pub fn call_shape<'t>(
     TermShape::Call(format!("{name} of {types:?} to {returns}"), points)
 }
 
-fn unit_width(unit: &str) -> Option<BucketWidth> {
-    let seconds = |count: i128| BucketWidth::Fixed(count * i128::from(SECOND));
+fn unit_width(unit: &str) -> Option<BucketLength> {
+    let seconds = |count: i128| BucketLength::Fixed(count * i128::from(SECOND));
     Some(match unit.to_lowercase().as_str() {
-        "year" => BucketWidth::Months(12),
-        "quarter" => BucketWidth::Months(3),
-        "month" => BucketWidth::Months(1),
+        "year" => BucketLength::Months(12),
+        "quarter" => BucketLength::Months(3),
+        "month" => BucketLength::Months(1),
         "week" => seconds(7 * 86_400),
         "day" => seconds(86_400),
         "hour" => seconds(3_600),
         "minute" => seconds(60),
         "second" => seconds(1),
-        "millisecond" => BucketWidth::Fixed(1_000_000),
-        "microsecond" => BucketWidth::Fixed(1_000),
+        "millisecond" => BucketLength::Fixed(1_000_000),
+        "microsecond" => BucketLength::Fixed(1_000),
         _ => return None,
     })
 }
 
-fn bucket_width(width: &Operand) -> Option<BucketWidth> {
+fn bucket_width(width: &Operand) -> Option<BucketLength> {
     if width.data_type.is_integer() {
-        return amount(width.constant.as_ref()?).filter(|&width| width > 0).map(BucketWidth::Fixed);
+        return amount(width.constant.as_ref()?)
+            .filter(|&width| width > 0)
+            .map(BucketLength::Fixed);
     }
     let interval = width.interval()?;
     match (interval.months, fixed_length(interval)) {
-        (0, length @ 1..) => Some(BucketWidth::Fixed(length)),
-        (months @ 1.., 0) => Some(BucketWidth::Months(months.into())),
+        (0, length @ 1..) => Some(BucketLength::Fixed(length)),
+        (months @ 1.., 0) => Some(BucketLength::Months(months.into())),
         _ => None,
     }
 }

@@ -14,7 +14,7 @@ use sqlparser::ast::{
 use thence_error::{Result, query_error};
 use thence_functions::MapDataFusionError;
 use thence_parser::clauses::{
-    Join, JoinChain, JoinKind, JoinMethod, Relation, SnapshotTime, Table,
+    JoinChain, JoinClause, JoinKind, JoinMethod, Relation, SnapshotTime, TableClause,
 };
 use thence_parser::limits::{RELATIONS, too_many_relations};
 use thence_parser::{Point, terms};
@@ -117,7 +117,7 @@ impl Binder<'_> {
 
     fn joined(&mut self, chain: JoinChain, earlier: Option<&Arc<Scope>>) -> Result<Arc<Scope>> {
         let mut left = self.relation(chain.first, earlier)?;
-        for Join { method, kind, right, constraint, span, quoted } in chain.joins {
+        for JoinClause { method, kind, right, constraint, span, quoted } in chain.joins {
             let kind = join_type(kind);
             let sides = [left.clone(), self.relation(right, Some(&left))?];
             left = match method {
@@ -161,8 +161,8 @@ impl Binder<'_> {
     }
 
     /// Plans one relation under its alias. `earlier` holds the relations to its left.
-    fn relation(&mut self, table: Table, earlier: Option<&Arc<Scope>>) -> Result<Arc<Scope>> {
-        let Table { relation, alias } = table;
+    fn relation(&mut self, table: TableClause, earlier: Option<&Arc<Scope>>) -> Result<Arc<Scope>> {
+        let TableClause { relation, alias } = table;
         let mut name = "subquery".to_owned();
         let plan = match (relation, earlier) {
             (Relation::Named { name: given, arguments, snapshots }, _) => {

@@ -22,7 +22,7 @@ use crate::snapshot::Snapshot;
 
 impl Stored {
     /// Parses a database's definitions, and binds its functions.
-    pub fn new(entries: Arc<Entries>, store: &thence_store::Database) -> Result<Self> {
+    pub fn new(entries: Arc<Entries>, store: &thence_store::DatabaseFolder) -> Result<Self> {
         let mut definitions = Definitions::default();
         let mut statements = BTreeMap::new();
         let mut unreadable = BTreeMap::new();
@@ -107,13 +107,10 @@ impl Stored {
             Ok,
         )?;
         lock(&self.shapes).insert(table.folder.clone(), shape.clone());
-        Ok(Snapshot::new(
-            table,
-            manifest,
-            shape,
-            !environment.definitions.skips_indexes,
-            !environment.rejects_bad_rows,
-        ))
+        let mut snapshot = Snapshot::new(table, manifest, shape);
+        snapshot.uses_indexes = !environment.definitions.skips_indexes;
+        snapshot.takes_filters = !environment.rejects_bad_rows;
+        Ok(snapshot)
     }
 }
 

@@ -26,7 +26,7 @@ use crate::logical::is_subquery;
 use crate::logical::wide::{self, ColumnIndex, MAX_NARROW};
 
 /// The expressions of a `SELECT` that are computed after its `WHERE` and its keys.
-struct Terms {
+struct SelectTerms {
     items: Vec<Expr>,
     having: Option<Expr>,
     qualify: Option<Expr>,
@@ -58,7 +58,7 @@ impl Binder<'_> {
             _ => None,
         });
         let items = items.collect::<Option<Vec<Expr>>>()?;
-        let mut terms = Terms { items, having: None, qualify: None, sort: Vec::new() };
+        let mut terms = SelectTerms { items, having: None, qualify: None, sort: Vec::new() };
         if let Some(condition) = &select.having {
             terms.having = Some(plan_term(condition)?);
         }
@@ -163,7 +163,7 @@ impl Binder<'_> {
     }
 }
 
-impl Terms {
+impl SelectTerms {
     /// Returns a key of `GROUP BY` or `ORDER BY`, in which a number is the position of an item.
     fn key(&self, key: Expr) -> Option<Expr> {
         match key {

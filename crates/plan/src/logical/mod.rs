@@ -48,7 +48,7 @@ pub use self::dependent::is_lateral;
 pub use self::lineage::{Lineage, Origin};
 pub use self::positional::Positional;
 pub(crate) use self::roles::{Needed, Roles};
-pub use self::site::{Mark, Site, What};
+pub use self::site::{Site, SiteMark, What};
 pub use self::sources::{Series, WorkTable};
 pub use self::watermarked::{Triggered, Triggers, WATERMARK, Watermarked};
 pub(crate) use crate::placement::DAY_START;

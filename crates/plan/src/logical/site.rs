@@ -16,12 +16,12 @@ use crate::source::Source;
 #[derive(Clone, Debug)]
 pub struct Site {
     pub input: LogicalPlan,
-    pub mark: Arc<Mark>,
+    pub mark: Arc<SiteMark>,
 }
 
 /// What a [`Site`] records: the kind of construct, and its text in the script.
 #[derive(Debug)]
-pub struct Mark {
+pub struct SiteMark {
     pub what: What,
     pub quote: Quote,
 }
@@ -44,7 +44,7 @@ pub enum What {
 
 impl Site {
     pub fn plan(input: LogicalPlan, what: What, quote: Quote) -> LogicalPlan {
-        let node = Arc::new(Self { input, mark: Arc::new(Mark { what, quote }) });
+        let node = Arc::new(Self { input, mark: Arc::new(SiteMark { what, quote }) });
         LogicalPlan::Extension(Extension { node })
     }
 

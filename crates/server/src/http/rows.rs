@@ -11,7 +11,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use sqlparser::ast::Ident;
 use thence_engine::Session;
-use thence_engine::tables::Retry;
+use thence_engine::tables::IdempotencyKey;
 use thence_error::{Error, Message, Result};
 use thence_files::input::{Format, Upload};
 
@@ -107,7 +107,7 @@ pub async fn post(
             ..thence_plan::file_table::Request::of("body".to_owned())
         };
         rows.options.format = format;
-        session.load(&table, rows, key.as_ref().map(|key| Retry { key, digest: &digest }))
+        session.load(&table, rows, key.as_ref().map(|key| IdempotencyKey { key, digest: &digest }))
     };
     let outcome = client.start(StatementIntent::Write, load).await?.end().await?;
     context.metrics.posted(outcome.rows.unwrap_or(0));

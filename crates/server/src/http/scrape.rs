@@ -64,13 +64,12 @@ fn encode<'t>(api: &Api, tables: impl Iterator<Item = &'t Entry>) -> prometheus:
     let late = counters("thence_pipeline_late_rows_total", "Rows that came too late.", label)?;
     for (name, status) in api.server.pipelines.all() {
         let pipeline = &[name];
-        let [_, written_rows, late_rows, _] = status.rows;
         failing.with_label_values(pipeline).set((status.state == "retrying").into());
         if let Some(messages) = status.lag {
             lag.with_label_values(pipeline).set(messages as i64);
         }
-        written.with_label_values(pipeline).inc_by(written_rows);
-        late.with_label_values(pipeline).inc_by(late_rows);
+        written.with_label_values(pipeline).inc_by(status.rows.written);
+        late.with_label_values(pipeline).inc_by(status.rows.late);
     }
     TextEncoder::new().encode_to_string(&registry.gather())
 }

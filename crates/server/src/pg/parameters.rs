@@ -115,10 +115,10 @@ fn binary_text(kind: &Type, mut bytes: &[u8]) -> Option<String> {
     })
 }
 
-type Items = Vec<Option<Vec<u8>>>;
+type ArrayItems = Vec<Option<Vec<u8>>>;
 
 /// Decodes a binary array of one dimension, whose items must be of the type `member`.
-fn binary_items(mut bytes: &[u8], member: &Type) -> Option<Items> {
+fn binary_items(mut bytes: &[u8], member: &Type) -> Option<ArrayItems> {
     let [dimensions, _has_nulls, oid] = [(); 3].map(|()| bytes.try_get_u32().ok());
     let (count, first) = match dimensions? {
         0 => (0, 1),
@@ -129,12 +129,12 @@ fn binary_items(mut bytes: &[u8], member: &Type) -> Option<Items> {
         -1 => Some(None),
         length => Some(Some(bytes.split_off(..usize::try_from(length).ok()?)?.to_vec())),
     };
-    let items: Items = (0..count).map(item).collect::<Option<_>>()?;
+    let items: ArrayItems = (0..count).map(item).collect::<Option<_>>()?;
     (bytes.is_empty() && first == 1 && oid? == member.oid()).then_some(items)
 }
 
 /// Decodes a text array, such as `{a, "b c", NULL}`.
-fn text_items(bytes: &[u8]) -> Option<Items> {
+fn text_items(bytes: &[u8]) -> Option<ArrayItems> {
     let inside = bytes.trim_ascii().strip_prefix(b"{")?.strip_suffix(b"}")?;
     let mut items = Vec::new();
     let mut rest = inside.iter().copied();

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use bytes::Bytes;
 use thence_error::lock;
 
-use super::object::{Object, ObjectVersion};
+use super::object::{ObjectVersion, S3Object};
 
 /// The minimum and maximum number of bytes to read ahead.
 const MIN_AHEAD: u64 = 64 << 10;
@@ -18,14 +18,14 @@ const RUNS: usize = 8;
 
 #[derive(Debug)]
 pub struct ObjectFile {
-    object: Object,
+    object: S3Object,
     pub version: ObjectVersion,
     /// The cached runs, each with its offset in the object. The most recently used is last.
     runs: Mutex<Vec<(u64, Bytes)>>,
 }
 
 impl ObjectFile {
-    pub fn new(object: Object, version: ObjectVersion) -> Self {
+    pub fn new(object: S3Object, version: ObjectVersion) -> Self {
         Self { object, version, runs: Mutex::default() }
     }
 

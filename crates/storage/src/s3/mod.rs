@@ -9,5 +9,5 @@ mod writer;
 
 pub use errors::{is_conflict, is_request_failure, is_uncertain, uncertain};
 pub use file::ObjectFile;
-pub use object::{MAX_COPY_BYTES, Object, ObjectVersion};
+pub use object::{MAX_COPY_BYTES, ObjectVersion, S3Object};
 pub use writer::{ObjectWriter, abort_uploads};

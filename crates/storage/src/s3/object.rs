@@ -18,7 +18,7 @@ pub const MAX_COPY_BYTES: u64 = 5_000_000_000;
 
 /// An object in S3, or a prefix of the keys of some.
 #[derive(Clone, Debug)]
-pub struct Object {
+pub struct S3Object {
     clients: &'static Clients,
     pub(super) store: Arc<AmazonS3>,
     bucket: Arc<str>,
@@ -32,7 +32,7 @@ pub struct ObjectVersion {
     pub tag: Option<String>,
 }
 
-impl Object {
+impl S3Object {
     pub fn at(url: &S3Url) -> io::Result<Self> {
         let (bucket, key) = url.bucket_and_key();
         let key = object_store::path::Path::parse(key).ok().filter(|_| {

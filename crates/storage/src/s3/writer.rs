@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 
 use super::client::Clients;
 use super::errors::{RequestFailure, failure, uncertain};
-use super::object::Object;
+use super::object::S3Object;
 
 /// The metadata key by which a writer tells its upload from others to the same object name.
 const MARK: &str = "thence-upload";
@@ -52,7 +52,7 @@ impl Multipart {
 /// Uploads an object, which appears whole at [`Self::finish`], or never. A large object goes as a
 /// multipart upload.
 pub struct ObjectWriter {
-    pub object: Object,
+    pub object: S3Object,
     held: Vec<u8>,
     parts_sent: usize,
     bytes: u64,
@@ -61,7 +61,7 @@ pub struct ObjectWriter {
 }
 
 impl ObjectWriter {
-    pub fn new(object: Object) -> Self {
+    pub fn new(object: S3Object) -> Self {
         let mark = format!("{:016x}{:016x}", crate::random_id(), crate::random_id());
         Self { object, held: Vec::new(), parts_sent: 0, bytes: 0, mark, upload: Arc::default() }
     }

@@ -39,7 +39,7 @@ fn a_writer_has_a_day_and_then_cannot_commit_its_deleted_files() {
         let change = draft_rewrite(&drafts).unwrap();
         disk.wait(delay);
         clean_up(&open(&disk)).unwrap();
-        let result = table.commit(&drafts, (change, None), |_, _| Ok(true));
+        let result = table.commit(&drafts, change, None, |_, _| Ok(true));
         assert_eq!(result.err().map(|error| error.kind), expected);
         assert_eq!(contents(&disk)["a"], [7]);
     }

@@ -1,8 +1,8 @@
 //! Each operation, with each kind of fault at each of its calls to the storage.
 
 use thence_error::{ErrorCode, Result};
-use thence_simulation::{Disk, Event, Fault};
-use thence_store::{Database, Object, Type, may_have_committed};
+use thence_simulation::{Disk, DiskEvent, DiskFault};
+use thence_store::{DatabaseFolder, Object, Type, may_have_committed};
 
 use crate::fixture::*;
 
@@ -37,15 +37,15 @@ fn assert_nothing_leaks(disk: &Disk) {
     assert_eq!(files(disk, ".manifest").len(), 1 + entries.0.len());
 }
 
-fn survives_faults(operation: impl Fn(&Database) -> Result<()>, effect: impl Fn(&mut Model)) {
+fn survives_faults(operation: impl Fn(&DatabaseFolder) -> Result<()>, effect: impl Fn(&mut Model)) {
     let start = used_tables();
     let before = contents(&start);
     let mut after = before.clone();
     effect(&mut after);
     for calls in 0.. {
-        for fault in [Fault::Before, Fault::After, Fault::Crash] {
+        for fault in [DiskFault::Before, DiskFault::After, DiskFault::Crash] {
             let disk = start.copy();
-            disk.schedule(calls, Event::Fault(fault));
+            disk.schedule(calls, DiskEvent::Fault(fault));
             let result = operation(&open(&disk));
             let has_missed = disk.cancel();
             let mut found = contents(&disk);

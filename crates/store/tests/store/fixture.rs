@@ -9,8 +9,9 @@ use thence_error::Result;
 use thence_runtime::{MemoryPool, Pool, Resources};
 use thence_simulation::Disk;
 use thence_store::{
-    Change, Column, Database, Decision, Definition, Drafts, Entry, JointCommit, Label, Layout,
-    Manifest, Object, Picks, Segment, Store, Table, Task, Tier, Type, Writer,
+    Change, Column, DatabaseFolder, Decision, Definition, Drafts, Entry, JointCommit, Label,
+    Layout, MaintenanceTask, Manifest, Object, Segment, SegmentWriter, SelectedRows, Store, Table,
+    Tier, Type,
 };
 
 pub const DAY: i64 = 24 * 3_600_000;
@@ -20,9 +21,9 @@ pub const GRACE: i64 = 60_000;
 pub type Model = BTreeMap<String, Vec<i64>>;
 
 /// Opens the database as a new process would, with nothing remembered.
-pub fn open(disk: &Disk) -> Database {
+pub fn open(disk: &Disk) -> DatabaseFolder {
     let clock = disk.clone();
-    Database::new(Store::new(
+    DatabaseFolder::new(Store::new(
         Arc::new(disk.clone()),
         Arc::new(move || clock.now()),
         MemoryPool::new(1 << 24),
@@ -54,12 +55,12 @@ pub fn layout(manifest: &Manifest) -> Layout {
     Layout::new(manifest.definition.clone(), &recipes).unwrap()
 }
 
-fn assign(database: &Database, name: &str, entry: Option<Entry>) -> Result<()> {
+fn assign(database: &DatabaseFolder, name: &str, entry: Option<Entry>) -> Result<()> {
     let assignment = vec![(Object::Table.key(name), entry)];
     JointCommit::begin(database)?.decide(|_| Ok(Some(assignment.clone())), |_| GRACE).map(drop)
 }
 
-pub fn create(database: &Database, definition: Definition) -> Result<()> {
+pub fn create(database: &DatabaseFolder, definition: Definition) -> Result<()> {
     let name = definition.name.clone();
     let entry = Entry {
         object: Object::Table,
@@ -73,7 +74,7 @@ pub fn create(database: &Database, definition: Definition) -> Result<()> {
     assign(database, &name, Some(entry))
 }
 
-pub fn drop_table(database: &Database, name: &str) -> Result<()> {
+pub fn drop_table(database: &DatabaseFolder, name: &str) -> Result<()> {
     assign(database, name, None)
 }
 
@@ -87,7 +88,7 @@ pub fn two_tables() -> Disk {
     disk
 }
 
-pub fn table(database: &Database, name: &str) -> Result<Arc<Table>> {
+pub fn table(database: &DatabaseFolder, name: &str) -> Result<Arc<Table>> {
     Ok(database.table(&database.entries()?.0[&Object::Table.key(name)].folder))
 }
 
@@ -99,15 +100,15 @@ fn log_rows(value: i64) -> Option<RecordBatch> {
     RecordBatch::try_from_iter([("0", numbers([value]))]).ok()
 }
 
-pub fn append(database: &Database, name: &str, value: i64) -> Result<()> {
+pub fn append(database: &DatabaseFolder, name: &str, value: i64) -> Result<()> {
     let table = table(database, name)?;
     table
-        .commit(&Drafts::new(&table), (Change::default(), log_rows(value)), |_, _| Ok(true))
+        .commit(&Drafts::new(&table), Change::default(), log_rows(value), |_, _| Ok(true))
         .map(drop)
 }
 
 /// Appends a number to both `a` and `b` in one joint commit. Returns whether it was made.
-pub fn append_to_both(database: &Database, value: i64) -> Result<bool> {
+pub fn append_to_both(database: &DatabaseFolder, value: i64) -> Result<bool> {
     let mut joint = JointCommit::begin(database)?;
     for name in ["a", "b"] {
         joint
@@ -120,7 +121,7 @@ pub fn append_to_both(database: &Database, value: i64) -> Result<bool> {
 fn read(table: &Table, layout: &Layout, segments: &[Arc<Segment>]) -> Result<BTreeMap<i64, i64>> {
     let mut rows = BTreeMap::new();
     for segment in segments {
-        let all = Picks { range: 0..segment.rows as usize, mask: None };
+        let all = SelectedRows { range: 0..segment.rows as usize, mask: None };
         let values = table.read(segment, &layout.fields[0], &all, false)?;
         let ordinals = table.read(segment, &layout.fields[layout.ordinal()], &all, false)?;
         let values = values.as_primitive::<Int64Type>().values();
@@ -143,10 +144,10 @@ pub fn draft_rewrite(drafts: &Drafts<'_>) -> Result<Change> {
     let manifest = drafts.table.snapshot()?;
     let layout = layout(&manifest);
     let removed = Vec::from_iter(manifest.segments.iter().map(|segment| segment.id));
-    let task = Task { segments: removed.clone(), ..Task::seal(&manifest) };
+    let task = MaintenanceTask { segments: removed.clone(), ..MaintenanceTask::seal(&manifest) };
     let rows = read(drafts.table, &layout, &task.inputs(&manifest)?)?;
     let columns = [("c0", numbers(rows.values().copied())), ("ordinal", numbers(rows.into_keys()))];
-    let writer = Writer {
+    let writer = SegmentWriter {
         drafts,
         fields: layout.fields,
         like: Segment { tier: Tier::Realtime, ..Segment::default() },
@@ -158,13 +159,13 @@ pub fn draft_rewrite(drafts: &Drafts<'_>) -> Result<Change> {
     Ok(Change { removed, drained: task.log, added, ..Change::default() })
 }
 
-pub fn rewrite(database: &Database, name: &str) -> Result<()> {
+pub fn rewrite(database: &DatabaseFolder, name: &str) -> Result<()> {
     let table = table(database, name)?;
     let drafts = Drafts::new(&table);
-    table.commit(&drafts, (draft_rewrite(&drafts)?, None), |_, _| Ok(true)).map(drop)
+    table.commit(&drafts, draft_rewrite(&drafts)?, None, |_, _| Ok(true)).map(drop)
 }
 
-pub fn clean_up(database: &Database) -> Result<()> {
+pub fn clean_up(database: &DatabaseFolder) -> Result<()> {
     let now = database.store.now();
     for entry in database.entries()?.all(Object::Table) {
         database.table(&entry.folder).clean_up(GRACE, now)?;

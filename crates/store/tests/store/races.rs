@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use thence_error::ErrorKind;
-use thence_simulation::{Disk, Event, Turns};
+use thence_simulation::{Disk, DiskEvent, Turns};
 use thence_store::Drafts;
 
 use crate::fixture::*;
@@ -40,7 +40,7 @@ fn rival(disk: &Disk) -> Box<dyn FnOnce() + Send> {
 #[test]
 fn a_commit_whose_answer_is_lost_is_made_once() {
     let disk = two_tables();
-    disk.schedule(0, Event::LostAnswer(rival(&disk)));
+    disk.schedule(0, DiskEvent::LostAnswer(rival(&disk)));
     append(&open(&disk), "a", 0).unwrap();
     assert_eq!(contents(&disk)["a"], [0, 1, 2]);
 }
@@ -49,7 +49,7 @@ fn a_commit_whose_answer_is_lost_is_made_once() {
 fn a_slow_writer_is_not_fooled_by_a_deleted_entry() {
     for calls in 0.. {
         let disk = two_tables();
-        disk.schedule(calls, Event::Rival(rival(&disk)));
+        disk.schedule(calls, DiskEvent::Rival(rival(&disk)));
         append(&open(&disk), "a", 0).unwrap();
         if disk.cancel() {
             assert!(calls > 3);
@@ -71,7 +71,7 @@ fn a_joint_commit_is_seen_whole_and_blocks_nobody() {
             assert_eq!(seen["a"], seen["b"]);
             append(&open(&other), "a", 1).unwrap();
         };
-        disk.schedule(calls, Event::Rival(Box::new(rival)));
+        disk.schedule(calls, DiskEvent::Rival(Box::new(rival)));
         let is_made = append_to_both(&open(&disk), 0).unwrap();
         if disk.cancel() {
             break;
@@ -95,7 +95,7 @@ fn of_two_rewrites_of_the_same_rows_one_conflicts() {
     let drafts = Drafts::new(&table);
     let change = draft_rewrite(&drafts).unwrap();
     rewrite(&open(&disk), "a").unwrap();
-    let error = table.commit(&drafts, (change, None), |_, _| Ok(true)).unwrap_err();
+    let error = table.commit(&drafts, change, None, |_, _| Ok(true)).unwrap_err();
     assert_eq!(error.kind, ErrorKind::Conflict);
     drop(drafts);
     assert_eq!(files(&disk, ".parquet").len(), 1);

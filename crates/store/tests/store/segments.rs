@@ -11,7 +11,7 @@ use arrow::datatypes::Int64Type;
 use fastrand::Rng;
 use thence_error::ErrorCode;
 use thence_simulation::Disk;
-use thence_store::{Change, Drafts, Label, Picks, Segment, Type, Writer};
+use thence_store::{Change, Drafts, Label, Segment, SegmentWriter, SelectedRows, Type};
 
 use crate::fixture::*;
 
@@ -44,10 +44,10 @@ fn stored(columns: &[ArrayRef]) -> Disk {
     let batch = RecordBatch::try_from_iter(named).unwrap();
     let like = Segment::default();
     let writer =
-        Writer { drafts: &drafts, fields, like, segment_rows: 20_000, group_bytes: 1 << 19 };
+        SegmentWriter { drafts: &drafts, fields, like, segment_rows: 20_000, group_bytes: 1 << 19 };
     let appended = writer.write(&pool(), [Ok((Label::default(), batch))].into_iter()).unwrap();
     let change = Change { appended, ..Change::default() };
-    assert!(table.commit(&drafts, (change, None), |_, _| Ok(true)).unwrap());
+    assert!(table.commit(&drafts, change, None, |_, _| Ok(true)).unwrap());
     disk
 }
 
@@ -67,7 +67,7 @@ fn any_selection_of_any_column_reads_back() {
             let range = start..rng.usize(start + 1..=segment.rows as usize);
             let mask = BooleanBuffer::collect_bool(range.len(), |_| rng.usize(..one_in) == 0);
             let selection =
-                Picks { range: range.clone(), mask: (one_in > 1).then(|| mask.clone()) };
+                SelectedRows { range: range.clone(), mask: (one_in > 1).then(|| mask.clone()) };
             for (field, column) in fields.iter().zip(&columns) {
                 let rows = column.slice(segment.base as usize + start, range.len());
                 let expected = filter(&rows, &BooleanArray::from(mask.clone())).unwrap();

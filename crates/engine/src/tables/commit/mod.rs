@@ -26,7 +26,7 @@ use thence_store::{Change, Drafts, Manifest, Segment, Table, is_full, may_have_c
 
 use super::maintenance::Maintenance;
 use crate::environment::Environment;
-use crate::transaction::{Changes, DraftFiles, Reads, StagedWrites, Transaction};
+use crate::transaction::{DraftFiles, Reads, StagedWrites, Transaction, UncommittedChanges};
 
 /// How often a commit is tried. Maintenance may replace a segment that an overwrite is cutting rows
 /// from, and then only the cut is made again.
@@ -34,9 +34,9 @@ const MAX_TRIES: u64 = 10;
 
 /// The commit of one transaction, across all its tries.
 struct Commit<'c> {
-    work: &'c Changes,
+    work: &'c UncommittedChanges,
     environment: &'c Environment,
-    store: &'c thence_store::Database,
+    store: &'c thence_store::DatabaseFolder,
     /// The reads that a write may depend on.
     reads: RefCell<Reads>,
     /// Whether the transaction is one statement that creates a new table, and so can precede any
@@ -64,7 +64,7 @@ pub(crate) fn commit(transaction: &Transaction, environment: &Environment) -> Re
 
 impl<'c> Commit<'c> {
     fn new(
-        work: &'c Changes,
+        work: &'c UncommittedChanges,
         mut reads: Reads,
         files: &'c mut DraftFiles,
         environment: &'c Environment,
@@ -137,7 +137,8 @@ impl<'c> Commit<'c> {
             [only] if self.work.edits.is_empty() && self.sources().is_empty() => {
                 let table = &only.staged.table;
                 let holds = |latest: &Manifest, change: &Change| self.holds(only, latest, change);
-                table.commit(&Drafts::new(table), only.change.clone(), holds)
+                let (change, rows) = only.change.clone();
+                table.commit(&Drafts::new(table), change, rows, holds)
             }
             changes => self.intend(changes)?.map_or(Ok(false), |intended| self.decide(intended)),
         };

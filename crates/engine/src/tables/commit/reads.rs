@@ -66,7 +66,7 @@ impl TableRead {
             return Ok(false);
         }
         let count = |segments: &[Arc<Segment>], condition: Expr| {
-            maintenance.count(self.snapshot.rows(segments, false)?.filter(condition).map_df_err()?)
+            maintenance.count(self.snapshot.rows(segments)?.filter(condition).map_df_err()?)
         };
         let first_new = read.next_ordinal();
         let is_new = shape.column(shape.layout.ordinal()).gt_eq(lit(first_new as i64));

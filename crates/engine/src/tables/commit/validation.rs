@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use thence_error::{Error, ErrorKind, Result};
-use thence_store::{Assignment, Catalog, Change, Manifest, Table};
+use thence_store::{Assignment, CatalogState, Change, Manifest, Table};
 
 use super::{Commit, TableChange};
 use crate::tables::insert::earlier_rows;
@@ -43,7 +43,7 @@ impl Commit<'_> {
     /// Whether this commit can be ordered before every commit after `sequence`. It would have to
     /// follow one that may have put what it read in a table that this commit writes, or in an
     /// earlier table of a name that this commit creates.
-    fn is_first_since(&self, sequence: u64, catalog: &Catalog) -> bool {
+    fn is_first_since(&self, sequence: u64, catalog: &CatalogState) -> bool {
         let mut folders = self.targets.iter().map(|staged| &staged.table.folder);
         let takes_free_name = self.work.edits.values().any(|edit| edit.before.is_none());
         !(folders.any(|folder| catalog.is_written_since(folder, sequence))
@@ -63,7 +63,7 @@ impl Commit<'_> {
     /// commit must be able to come before every other after the sequence `precedes`.
     pub(super) fn entries(
         &self,
-        catalog: &Catalog,
+        catalog: &CatalogState,
         precedes: Option<u64>,
     ) -> Result<Option<Vec<Assignment>>> {
         let targets = self.targets.iter().map(|staged| staged.table.clone());

@@ -19,7 +19,7 @@ use super::encoding::TextSource;
 use super::reader::{FileScan, Out, PendingRows, Reader, RowFilter, Rows, TextBody};
 use super::source::ByteSource;
 use super::xlsx_cells::durations;
-use super::{Column, PartSize, ReadOptions, Size, Tally, Typing, Unreadable};
+use super::{FileColumn, PartSize, ReadOptions, Size, Tally, Typing, Unreadable};
 use crate::output::Lines;
 use crate::spans::push_span;
 use crate::text::{quote, trim};
@@ -30,7 +30,7 @@ pub(super) struct CsvReader {
     text: TextSource,
     dialect: Dialect,
     /// The columns. A workbook, whose sheet is read as CSV, replaces them with typed ones.
-    pub columns: Vec<Column>,
+    pub columns: Vec<FileColumn>,
     pad_rows: bool,
     rejects_bad_rows: bool,
     length: u64,
@@ -55,7 +55,7 @@ impl CsvReader {
             columns: dialect
                 .names
                 .iter()
-                .map(|name| Column::text(name, Typing::Inferred))
+                .map(|name| FileColumn::text(name, Typing::Inferred))
                 .collect(),
             stored_data_start: text.stored_offset(dialect.data_start.0)?,
             text,
@@ -103,7 +103,7 @@ impl CsvReader {
 }
 
 impl Reader for CsvReader {
-    fn columns(&self) -> Vec<Column> {
+    fn columns(&self) -> Vec<FileColumn> {
         self.columns.clone()
     }
 
@@ -151,7 +151,7 @@ fn runaway_quote(line: u64) -> Error {
 
 struct CsvRows<'a> {
     dialect: &'a Dialect,
-    columns: &'a [Column],
+    columns: &'a [FileColumn],
     text: Arc<String>,
     grid: Grid,
     first_line: u64,
