@@ -211,26 +211,16 @@ impl Statement {
     }
 
     pub fn insert(&self) -> Option<&tables::Insert> {
-        match &self.command {
-            Command::Insert(insert) | Command::CreatePipeline { insert, .. } => Some(insert),
-            _ => None,
-        }
+        self.command.insert()
     }
 
     /// Returns any query that the statement runs, explains or defines a view as.
     pub fn planned(&self) -> Option<&Query> {
-        match &self.command {
-            Command::Explain { query, .. } | Command::CreateView { query, .. } => Some(query),
-            _ => self.query(),
-        }
+        self.command.planned()
     }
 
     pub fn query(&self) -> Option<&Query> {
-        match &self.command {
-            Command::Query(query) | Command::Copy { query, .. } => Some(query),
-            Command::Table { action: tables::Action::Create { query, .. }, .. } => query.as_deref(),
-            _ => self.insert().map(|insert| &*insert.query),
-        }
+        self.command.query()
     }
 
     /// Returns the script's name, and the line where the statement begins if it is one of several.

@@ -1,5 +1,8 @@
-//! Refuses a statement whose syntax tree would be too deep to walk, before that tree is built.
+//! Refuses a statement whose syntax tree would be too deep to walk.
 
+use std::ops::ControlFlow;
+
+use sqlparser::ast::{Expr, Query, Visit, Visitor};
 use sqlparser::tokenizer::{Token, TokenWithSpan};
 use thence_error::{Error, ErrorKind, Result};
 
@@ -9,7 +12,7 @@ use crate::marks::SET_OPERATORS;
 use crate::tokens::says_any;
 
 /// The most tokens in one chain of operators. It is generous for the tokens of each operand, since
-/// the binder counts the operators themselves.
+/// [`check_depth`] counts the operators themselves.
 const CHAIN: usize = 10 * EXPRESSION_DEPTH;
 
 /// The tokens inside one pair of brackets, or one `CASE`.
@@ -64,4 +67,30 @@ pub fn check(tokens: &[TokenWithSpan]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Counts the expressions around the one that is being visited.
+struct Depth(usize);
+
+impl Visitor for Depth {
+    type Break = ();
+
+    fn pre_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
+        self.0 += 1;
+        if self.0 > EXPRESSION_DEPTH { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+
+    fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
+        self.0 -= 1;
+        ControlFlow::Continue(())
+    }
+}
+
+/// Refuses a query with an expression that is too deep. This walk stops at the limit, so no later
+/// one has to.
+pub fn check_depth(query: &Query) -> Result<()> {
+    match query.visit(&mut Depth(0)) {
+        ControlFlow::Continue(()) => Ok(()),
+        ControlFlow::Break(()) => Err(crate::limits::too_many_operators()),
+    }
 }

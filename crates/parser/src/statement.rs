@@ -70,6 +70,30 @@ pub enum Command {
 }
 
 impl Command {
+    pub(crate) fn insert(&self) -> Option<&crate::tables::Insert> {
+        match self {
+            Self::Insert(insert) | Self::CreatePipeline { insert, .. } => Some(insert),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn planned(&self) -> Option<&Query> {
+        match self {
+            Self::Explain { query, .. } | Self::CreateView { query, .. } => Some(query),
+            _ => self.query(),
+        }
+    }
+
+    pub(crate) fn query(&self) -> Option<&Query> {
+        match self {
+            Self::Query(query) | Self::Copy { query, .. } => Some(query),
+            Self::Table { action: crate::tables::Action::Create { query, .. }, .. } => {
+                query.as_deref()
+            }
+            _ => self.insert().map(|insert| &*insert.query),
+        }
+    }
+
     /// Returns the query that the statement runs, describes, explains or defines a view as.
     pub(crate) fn query_mut(&mut self) -> Option<&mut Query> {
         match self {

@@ -24,7 +24,10 @@ pub(crate) fn parse_command(tokens: &[TokenWithSpan]) -> Result<Command> {
         end if end.token == Token::EOF => Ok(command),
         other => parser.expected("the end of the statement", other),
     });
-    command.map_err(|error| syntax_error(error, tokens))
+    let command = command.map_err(|error| syntax_error(error, tokens))?;
+    let described = if let Command::Describe(query) = &command { Some(&**query) } else { None };
+    command.planned().or(described).map(size::check_depth).transpose()?;
+    Ok(command)
 }
 
 /// Consumes these words if they come next, and returns whether it did.

@@ -44,6 +44,14 @@ fn is_large(expr: &Expr) -> bool {
     visit_expressions(expr, count).is_break()
 }
 
+fn names_a_column(expr: &Expr) -> bool {
+    let find = |term: &Expr| match term {
+        Expr::Identifier(_) | Expr::CompoundIdentifier(_) => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    };
+    visit_expressions(expr, find).is_break()
+}
+
 impl Binder<'_> {
     /// Adds a large, resolved `item` of `select` to `from` as a column, and replaces it by that column.
     /// Returns the new scope, or `None` if the item stays as it is.
@@ -57,7 +65,11 @@ impl Binder<'_> {
     ) -> Option<Arc<Scope>> {
         let has_keys =
             !matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty());
-        if has_keys || !is_large(item) || !lock(&self.state.scopes).is_empty() {
+        if has_keys
+            || !is_large(item)
+            || !names_a_column(item)
+            || !lock(&self.state.scopes).is_empty()
+        {
             return None;
         }
         let computed = self.plan_among(item.clone(), from, &ColumnIndex::new(from.schema()))?;
