@@ -44,10 +44,12 @@ pub(super) fn detect(text: &[u8]) -> &'static Encoding {
         return UTF_8;
     }
     let lines: Vec<&[u8]> = foreign_lines(text).take(SAMPLE_LINES).collect();
-    if 2 * lines.iter().filter(|line| is_utf8(line)).count() > lines.len() {
+    let (unicode, older): (Vec<&[u8]>, Vec<&[u8]>) =
+        lines.into_iter().partition(|line| is_utf8(line));
+    if unicode.len() > older.len() {
         return UTF_8;
     }
-    let mut sample = lines.concat();
+    let mut sample = older.concat();
     sample.truncate(SAMPLE_LINES * LINE_BYTES);
     // Told that the text is from Britain, chardetng finds other scripts well, but never another
     // Latin alphabet. Told nothing, it finds those too, and is misled by a column of pounds.

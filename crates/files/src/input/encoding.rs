@@ -12,6 +12,7 @@ use super::chunks::{TextChunk, is_line_end};
 use super::detection::{detect, detect_utf16, read_sample};
 use super::options::{Encoding, ReadOptions};
 use super::source::{ByteSource, read_error};
+use super::western::WesternLines;
 
 /// An encoding that is guessed within this many bytes of a file's start is known when it is opened.
 const HEAD_BYTES: usize = 64 << 10;
@@ -102,7 +103,7 @@ impl TextSource {
         let mut stored = self.source.stream()?;
         skip(&mut stored, self.bom)?;
         let mut stream = match self.encoding {
-            Some(encoding) => decoded(stored, encoding),
+            Some(encoding) => self.decoded(stored, encoding),
             None => Box::new(Guessing {
                 stream: stored,
                 before: Some(*b"  "),
@@ -111,6 +112,17 @@ impl TextSource {
         };
         skip(&mut stream, offset)?;
         Ok(stream)
+    }
+
+    fn decoded(
+        &self,
+        stored: Box<dyn Read>,
+        encoding: &'static encoding_rs::Encoding,
+    ) -> Box<dyn Read> {
+        match self.guess.get() {
+            Some(_) => decoded_by_guess(stored, encoding),
+            None => decoded(stored, encoding),
+        }
     }
 
     fn start(&self, length: usize) -> Result<Vec<u8>> {
@@ -147,7 +159,7 @@ impl TextSource {
         let mut bytes = Vec::new();
         match self.encoding {
             Some(encoding) if encoding != UTF_8 => {
-                let mut stream = decoded(Box::new(Cursor::new(stored)), encoding);
+                let mut stream = self.decoded(Box::new(Cursor::new(stored)), encoding);
                 stream.read_to_end(&mut bytes).map_err(read_error)?;
             }
             None if str::from_utf8(&stored).is_err() => {
@@ -204,10 +216,15 @@ impl Read for Guessing {
             }
         };
         let rest = std::mem::replace(&mut self.stream, Box::new(io::empty()));
-        self.stream = decoded(Box::new(Cursor::new(held.split_off(context)).chain(rest)), encoding);
+        self.stream =
+            decoded_by_guess(Box::new(Cursor::new(held.split_off(context)).chain(rest)), encoding);
         self.before = None;
         if ascii > 0 { Ok(ascii) } else { self.stream.read(buffer) }
     }
+}
+
+fn decoded_by_guess(stored: Box<dyn Read>, guess: &'static encoding_rs::Encoding) -> Box<dyn Read> {
+    if guess == WINDOWS_1252 { Box::new(WesternLines::new(stored)) } else { decoded(stored, guess) }
 }
 
 fn decoded(stored: Box<dyn Read>, encoding: &'static encoding_rs::Encoding) -> Box<dyn Read> {

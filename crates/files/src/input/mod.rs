@@ -28,6 +28,7 @@ mod subset;
 mod survey;
 mod table;
 mod upload;
+mod western;
 mod xlsx;
 mod xlsx_cells;
 

@@ -93,6 +93,22 @@ fn a_little_western_text_is_windows_1252() {
 }
 
 #[test]
+fn utf8_lines_among_windows_1252_are_not_garbled() {
+    let western = |name| WINDOWS_1252.encode(name).0.into_owned();
+    for filler in [0, 30_000] {
+        let bytes = [
+            format!("name,n\n{}", "a,1\n".repeat(filler)).into_bytes(),
+            western("Café,1\nMüller,1\nGenève,1\nNESCAFÉ®,1\n"),
+            "Zürich,1\n".as_bytes().to_vec(),
+        ];
+        for text_bytes in [1 << 10, 1 << 20] {
+            let (names, _) = read(&bytes.concat(), text_bytes).unwrap();
+            assert_eq!(names[filler..], ["Café", "Müller", "Genève", "NESCAFÉ®", "Zürich"]);
+        }
+    }
+}
+
+#[test]
 fn a_stray_byte_in_utf8_is_refused_at_its_line() {
     for ascii_rows in [0, 4_000] {
         for good_rows in [0, 1, 3] {
