@@ -84,6 +84,10 @@ class JoinArguments:
     timezone: str | None
     inner: bool
     select: Sequence[str]
+    window: Sequence[str]
+    aggregate: str | None
+    id: Sequence[str]
+    is_append_only: bool
     # Whether Python keeps the left columns, and will put the result beside them.
     holds_left: bool
     output: OutputArguments | None
@@ -100,6 +104,8 @@ class SourceArguments:
     key: Sequence[str] = ()
     event: str | None = None
     deleted: str | None = None
+    id: Sequence[str] = ()
+    is_append_only: bool = False
     is_static: bool = False
     max_diff: str | None = None
 

@@ -103,6 +103,8 @@ class Connection:
         delay: Duration | None = None,
         timezone: Zone | None = None,
         deleted: str | None = None,
+        id: Names = None,
+        append_only: bool = False,
         max_diff: Duration | None = None,
         static: bool = False,
     ) -> None:
@@ -119,10 +121,13 @@ class Connection:
             delay: A row is usable only from known + delay.
             timezone: The zone of times that have none.
             deleted: A column that is true where a row withdraws an earlier one.
+            id: The columns that a row shares with the earlier version that it replaces. The default
+                is the key and the event, where there is an event.
+            append_only: No row replaces another.
             max_diff: In a stream, how far out of order its rows may come.
             static: It never changes, so all of it was always known.
         """
-        timed = event, delay, timezone, deleted, max_diff
+        timed = event, delay, timezone, deleted, id, append_only or None, max_diff
         if known is None and any(option is not None for option in timed):
             raise UsageError(f"say when the rows of {name} became known\nhelp: give known=")
         if known is not None and static:
@@ -137,6 +142,8 @@ class Connection:
             delay=_values.text(delay),
             timezone=_values.text(timezone),
             deleted=deleted,
+            id=_values.names(id),
+            is_append_only=bool(append_only),
             max_diff=_values.text(max_diff),
             is_static=static,
         )
@@ -154,6 +161,8 @@ class Connection:
             "delay": source.delay,
             "timezone": source.timezone,
             "deleted": source.deleted,
+            "id": source.id,
+            "append_only": source.is_append_only,
             "max_diff": source.max_diff,
         }
         given = {name: value for name, value in options.items() if value}

@@ -31,12 +31,12 @@ Sided: TypeAlias = _T | Mapping[Side, _T] | None
 
 @dataclass(frozen=True)
 class JoinReport:
-    """What `join` returns when it writes to a file."""
+    """What `join` returns when it writes to a file. A join with windows counts only `left_rows`."""
 
     left_rows: int
-    matched: int
-    tied: int
-    right_rows: int
+    matched: int | None
+    tied: int | None
+    right_rows: int | None
     summary: str
 
     def __str__(self) -> str:
@@ -57,6 +57,10 @@ def join(
     max_age: Duration | None = None,
     direction: Literal["backward", "forward", "nearest"] = "backward",
     timezone: Zone | None = None,
+    window: Duration | Sequence[Duration] | None = None,
+    aggregate: Names = None,
+    id: Names = None,
+    append_only: bool = False,
     inner: bool = False,
     select: Names = None,
     output: Path | None = None,
@@ -99,6 +103,11 @@ def join(
         max_age: Keep the match only if event >= at - max_age.
         direction: Which way to look. "forward" and "nearest" look ahead.
         timezone: The zone of times that have none.
+        window: In place of one match, aggregate the right rows whose event is within this long
+            before `at`, as they were known then. Give a duration, a list, or text such as "1d,7d".
+        aggregate: What to compute in each window, as SQL: "count(*), sum(cents) AS total".
+        id: With windows, the right columns that a correction shares with the row that it replaces.
+        append_only: With windows, your word that no right row corrects another.
         inner: Drop the left rows that have no match.
         select: The output columns, in order.
         output: A file to write, in `format` and with `compression`.
@@ -118,6 +127,7 @@ def join(
     at = str(at)
     known = str(known)
     event = None if event is None else str(event)
+    aggregates = ", ".join(_values.names(aggregate)) or None
     held = None if output is not None else _frames.hold(left, "the left frame")
     other = _frames.hold(right, "the right frame")
     right_data: _native.Rows | str
@@ -128,15 +138,14 @@ def join(
         keys = _pairs(by, left_data.names if isinstance(left_data, _native.Rows) else [])
     else:
         keys = _pairs(by, held.names)
-        left_data = _columns_of(held, [*(key for key, _ in keys), at])
+        left_data = _columns_of(held, [*(key for key, _ in keys), at], aggregates)
         if other is None:
             right_data = _frames.table(right, "the right frame")
             if not isinstance(right_data, str):
                 other = type(held)(held.of(right_data), "the right frame")
         if other is not None:
-            right_data = _columns_of(
-                other, [*(key for _, key in keys), known, *_values.names(event)]
-            )
+            read = [*(key for _, key in keys), known, *_values.names(event), *_values.names(id)]
+            right_data = _columns_of(other, read, aggregates)
 
     def input_of(side: Side, data: _native.Rows | str) -> InputArguments:
         text_columns = _for_side(side, "text", text)
@@ -171,6 +180,10 @@ def join(
         timezone=_values.text(timezone),
         inner=bool(inner),
         select=_values.names(select),
+        window=_lengths(window),
+        aggregate=aggregates,
+        id=_values.names(id),
+        is_append_only=bool(append_only),
         holds_left=held is not None,
         output=None if output is None else OutputArguments.of(output, format, compression),
         resources=ResourceArguments.of(memory, threads, temp_dir, cluster),
@@ -188,7 +201,7 @@ def join(
         )
     if held is None:
         return Result.of(rows)
-    return _assemble(held, other, rows, result["columns"], inner)
+    return _assemble(held, None if aggregates else other, rows, result["columns"], inner)
 
 
 def _for_side(side: Side, keyword: str, given: object) -> Any:
@@ -209,8 +222,19 @@ def _pairs(by: Names | Mapping[str, str], left: Sequence[str]) -> list[tuple[str
     return [(pair[0], pair[-1]) for pair in halves]
 
 
-def _columns_of(frame: Frame, wanted: Sequence[str]) -> _native.Rows:
-    return frame.rows([_native.find_column(frame.names, name, frame.name) for name in wanted])
+def _lengths(window: Duration | Sequence[Duration] | None) -> list[str]:
+    if isinstance(window, str):
+        return window.split(",")
+    lengths = window if isinstance(window, Sequence) else [window]
+    return [text for length in lengths if (text := _values.text(length)) is not None]
+
+
+def _columns_of(frame: Frame, wanted: Sequence[str], aggregates: str | None) -> _native.Rows:
+    """The `wanted` columns, and any whose name stands in `aggregates`."""
+    text = (aggregates or "").replace('""', '"').casefold()
+    named = [place for place, name in enumerate(frame.names) if text and name.casefold() in text]
+    found = [_native.find_column(frame.names, name, frame.name) for name in wanted]
+    return frame.rows(found + named)
 
 
 def _assemble(

@@ -94,9 +94,9 @@ class _JoinResult(TypedDict):
     notices: list[str]
     summary: str
     left_rows: int
-    matched: int
-    tied: int
-    right_rows: int
+    matched: int | None
+    tied: int | None
+    right_rows: int | None
 
 def main(arguments: Sequence[str]) -> int: ...
 def function_names() -> list[str]: ...

@@ -77,8 +77,8 @@ pub fn run(arguments: AuditCommand) -> u8 {
     let judge = |planner: &Planner, job: AuditSubject<'_>, label: String| {
         let done = Progress::default();
         let work = || thence_lookahead::audit(planner, job, &question, arguments.cuts, &done);
-        let fraction = (!arguments.answer.quiet).then_some(|| done.fraction());
-        Ok(Judgement::of_audit(&label, progress::show(fraction, work)?))
+        let shown = (!arguments.answer.quiet).then_some(&done);
+        Ok(Judgement::of_audit(&label, progress::show(shown, work)?))
     };
     arguments.answer.give(&question, || {
         let mut session = arguments.statements.session(arguments.resources.clone().into(), None)?;

@@ -36,8 +36,9 @@ impl Execution {
             }
         }
         let progress = session.progress();
-        let fraction = (!self.is_quiet).then_some(|| progress.fraction());
-        let outcome = progress::show(fraction, || session.execute(statement, output))?;
+        let outcome = progress::show((!self.is_quiet).then_some(&progress), || {
+            session.execute(statement, output)
+        })?;
         if let Some(preview) = &outcome.preview {
             show(table::render(preview).as_bytes())?;
         }

@@ -1,9 +1,10 @@
-//! `thence join`: runs a file-to-file as-of join, and prints its summary.
+//! `thence join`: runs a file-to-file join, and prints its summary.
 
 use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::{Args, ValueHint};
+use thence_engine::{Session, WindowOptions, WindowReport};
 use thence_error::{Message, Result};
 use thence_files::output::Compression;
 use thence_join::{JoinOptions, KeyNames, Side};
@@ -23,6 +24,10 @@ Examples:
   Each trade with the last quote before it, if that is at most 5 seconds old:
     thence join trades.parquet 'quotes/*.parquet' --by sym --at ts --known ts \\
         --strict --within 5s -o out.parquet
+
+  Each label with its shop's payments of the last day and week, as known by then:
+    thence join labels.csv payments.csv --by shop --at ts --known arrived --event paid \\
+        --window 1d,7d --aggregate 'count(*), sum(cents)'
 
   A key with another name on the right, and a publication lag:
     thence join labels.csv features.jsonl --by user=user_id --at ts --known created --delay 2h
@@ -69,6 +74,25 @@ pub struct JoinCommand {
     #[arg(long, value_name = "ZONE", allow_hyphen_values = true, help_heading = "Matching")]
     timezone: Option<Zone>,
 
+    /// In place of one match, aggregate the right rows whose event is within D before at
+    #[arg(
+        long,
+        value_name = "D[,D…]",
+        value_delimiter = ',',
+        allow_hyphen_values = true,
+        help_heading = "Windows"
+    )]
+    window: Vec<String>,
+    /// What to compute in each window, such as 'count(*), sum(cents) AS total'
+    #[arg(long, value_name = "SQL", help_heading = "Windows")]
+    aggregate: Vec<String>,
+    /// The right columns that a correction shares with the row that it replaces
+    #[arg(long, value_name = "COLS", value_delimiter = ',', help_heading = "Windows")]
+    id: Vec<String>,
+    /// No right row corrects another
+    #[arg(long, help_heading = "Windows")]
+    append_only: bool,
+
     #[command(flatten)]
     output: OutputFlags,
 
@@ -100,13 +124,32 @@ pub fn run(arguments: JoinCommand) -> Result<()> {
     let quiet = arguments.output.quiet;
     let compression = arguments.output.compression;
     let cluster = arguments.cluster.cluster()?;
+    let windows = WindowOptions {
+        windows: arguments.window.clone(),
+        aggregates: (!arguments.aggregate.is_empty()).then(|| arguments.aggregate.join(", ")),
+        id: arguments.id.clone(),
+        is_append_only: arguments.append_only,
+    };
     let options = options(arguments)?;
-    let pool = thence_runtime::Pool::new(options.resources.clone())?;
-    let progress = Progress::default();
-    let report = progress::show((!quiet).then_some(|| progress.fraction()), || {
-        thence_join::join_on(&options, &pool, &progress, cluster.as_ref())
-    })?;
-    if let Some(preview) = &report.preview {
+    let (preview, notices, summary) = if windows.are_given() {
+        let mut session = Session::new(options.resources.clone(), None)?;
+        session.catalog.cluster = cluster;
+        let progress = session.progress();
+        let WindowReport { outcome, summary, .. } =
+            progress::show((!quiet).then_some(&progress), || {
+                session.join_windows(&options, &windows)
+            })?;
+        (outcome.preview, outcome.notices, vec![summary])
+    } else {
+        let pool = thence_runtime::Pool::new(options.resources.clone())?;
+        let progress = Progress::default();
+        let report = progress::show((!quiet).then_some(&progress), || {
+            thence_join::join_on(&options, &pool, &progress, cluster.as_ref())
+        })?;
+        let summary = thence_join::summary(&report, &options, started.elapsed());
+        (report.preview, report.notices, summary)
+    };
+    if let Some(preview) = &preview {
         print(table::render(preview).as_bytes())?;
     }
     if quiet || thence_files::output::reader_has_gone() {
@@ -116,8 +159,8 @@ pub fn run(arguments: JoinCommand) -> Result<()> {
     let unused = compression.is_some_and(|given| given != Compression::None)
         && compression != options.output.compression;
     let unused = unused.then_some("--compression is for Parquet and Arrow; text is compressed if its name ends in .gz or .zst");
-    report.notices.iter().map(Message::as_str).chain(unused).for_each(note);
-    thence_join::summary(&report, &options, started.elapsed()).into_iter().for_each(say);
+    notices.iter().map(Message::as_str).chain(unused).for_each(note);
+    summary.into_iter().for_each(say);
     Ok(())
 }
 

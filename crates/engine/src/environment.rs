@@ -12,7 +12,7 @@ use thence_error::{Error, ErrorCode, ErrorKind, Result, Retry, lock, query_error
 use thence_exec::Runner;
 use thence_files::input::Frame;
 use thence_functions::Caller;
-use thence_join::{Midnights, Timing};
+use thence_join::{Midnights, Side, Timing};
 use thence_parser::ScriptText;
 use thence_plan::bind;
 use thence_plan::bind::{BindEnvironment, Bound, Evaluator};
@@ -149,14 +149,15 @@ impl Evaluator for Environment {
         thence_exec::scalar(plan, &self.runner)
     }
 
-    fn watch_known(
+    fn watch_times(
         &self,
         rows: &LogicalPlan,
-        known: &Expr,
+        time: &Expr,
+        side: Side,
         timing: &Timing,
         midnights: &Midnights,
     ) -> Result<()> {
-        thence_exec::watch_known(rows, known, timing, midnights, &self.runner.pool)
+        thence_exec::watch_times(rows, time, side, timing, midnights, &self.runner.pool)
     }
 
     fn snapshot(&self, folder: &str) -> Result<Snapshot> {

@@ -33,13 +33,17 @@ pub enum Setting {
     SkipRows,
     Text,
     // Joining.
+    Aggregate,
+    AppendOnly,
     By,
     Delay,
     Direction,
     Event,
+    Id,
     MaxAge,
     Select,
     Timezone,
+    Window,
     Within,
     // Writing.
     Compression,
@@ -92,7 +96,7 @@ pub enum SettingValue {
 impl Setting {
     /// Whether the setting is only on or off.
     pub fn is_switch(self) -> bool {
-        matches!(self, Self::Follow | Self::PadRows)
+        matches!(self, Self::AppendOnly | Self::Follow | Self::PadRows)
     }
 
     pub fn to(self, value: impl Into<String>) -> Mention {

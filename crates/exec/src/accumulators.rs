@@ -153,12 +153,16 @@ impl Quantile {
         Ok(Some(Self(if is_descending { 1.0 - share } else { share })))
     }
 
-    /// Interpolates the quantile of `count` values. `at` gives the value at each sorted index.
-    pub fn among(self, count: usize, mut at: impl FnMut(usize) -> f64) -> Option<f64> {
+    /// The sorted indices of the two among `count` values that the quantile lies between.
+    pub fn ranks(self, count: usize) -> Option<[usize; 2]> {
         let rank = self.0 * count.checked_sub(1)? as f64;
-        let low = at(rank as usize);
-        let high = at(rank.ceil() as usize);
-        let share = rank.fract();
+        Some([rank as usize, rank.ceil() as usize])
+    }
+
+    /// Interpolates the quantile of `count` values. `at` gives the value at each sorted index.
+    pub fn among(self, count: usize, at: impl FnMut(usize) -> f64) -> Option<f64> {
+        let [low, high] = self.ranks(count)?.map(at);
+        let share = (self.0 * (count - 1) as f64).fract();
         Some(match low + (high - low) * share {
             _ if share == 0.0 => low,
             _ if share == 0.5 => low.midpoint(high),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions};
+use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use datafusion_common::{Column, DFSchema};
 use datafusion_expr::{Expr, ExprSchemable};
@@ -58,6 +59,12 @@ pub fn as_expected(arrays: &[ArrayRef], rows: usize, schema: &SchemaRef) -> Resu
         arrays.iter().zip(schema.fields()).map(|(array, field)| exactly(array, field.data_type()));
     let options = RecordBatchOptions::new().with_row_count(Some(rows));
     Ok(RecordBatch::try_new_with_options(schema.clone(), arrays.collect::<Result<_>>()?, &options)?)
+}
+
+/// Returns the rows in which a test is true, and not null.
+pub fn truths(test: &ArrayRef) -> Result<BooleanBuffer> {
+    let (values, nulls) = exactly(test, &DataType::Boolean)?.as_boolean().clone().into_parts();
+    Ok(nulls.map_or(values.clone(), |validity| &values & validity.inner()))
 }
 
 impl Expression {
@@ -179,9 +186,7 @@ impl Expression {
 
     /// Evaluates the expression as a predicate, like [`Self::test`], with false for each null.
     pub fn test_of(&self, batch: &mut Batch<'_>) -> Result<BooleanArray> {
-        let truths = exactly(&self.column_of(batch)?.array()?, &DataType::Boolean)?;
-        let (values, nulls) = truths.as_boolean().clone().into_parts();
-        Ok(nulls.map_or(values.clone(), |validity| &values & validity.inner()).into())
+        Ok(truths(&self.column_of(batch)?.array()?)?.into())
     }
 
     /// Adds to an error what was being computed, and from which values. `row` has one row.

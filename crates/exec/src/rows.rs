@@ -1,5 +1,8 @@
 //! The operators that take rows as they come. All keep their input's order, and hold nothing.
 
+use std::sync::Arc;
+
+use arrow::array::Int64Array;
 use thence_error::Result;
 use thence_functions::exactly;
 use thence_runtime::{ready, then};
@@ -121,6 +124,22 @@ impl Operator for Limit {
             });
             batches.take_if(|_| fetch == 0);
             Some(next)
+        })))
+    }
+}
+
+/// `row_number() OVER ()`, as a last column.
+pub struct RowNumber;
+
+impl Operator for RowNumber {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let mut next = 1;
+        Ok(ready(cx.workers.run(node.inputs[0].scan(cx)?).map(move |batch| {
+            let mut batch = batch?;
+            let numbers = Int64Array::from_iter_values(next..next + batch.rows as i64);
+            next += batch.rows as i64;
+            batch.columns.push(BatchColumn::Array(Arc::new(numbers)));
+            Ok(batch)
         })))
     }
 }

@@ -42,7 +42,7 @@ impl UsableTime {
         let max_ticks = i128::from(max_ticks);
         let rounded = |&usable: &i128| {
             let nanos = usable * i128::from(unit.nanos());
-            let nanos = zone.map_or(nanos, |zone| zone.to_local(nanos));
+            let nanos = zone.map_or(nanos, |zone| zone.first_reading_from(nanos));
             (nanos + tick - 1).div_euclid(tick).clamp(-max_ticks, max_ticks) as i64
         };
         let usable = lag.usable(clock, array, &known, &locate_error)?;

@@ -68,7 +68,8 @@ impl JoinOptions {
         )
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    /// Fails if some options contradict each other.
+    pub fn check(&self) -> Result<()> {
         let refuse = |message: Message, help| Err(Error::new(ErrorKind::Usage, message).help(help));
         if self.left.path.as_os_str() == "-" && self.right.path.as_os_str() == "-" {
             return refuse("both sides are standard input".into(), "name a file for one of them");

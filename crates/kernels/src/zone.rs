@@ -132,6 +132,17 @@ impl Zone {
         local - i128::from(offset * SECOND)
     }
 
+    /// The first reading of the local clock that is never before `instant`. That is past the readings
+    /// which the clocks are then repeating, since those also stand for earlier instants.
+    pub fn first_reading_from(self, instant: i128) -> i128 {
+        let local = self.to_local(instant);
+        let earliest = |local| self.to_instant(local, Disambiguation::Earlier);
+        match instant - earliest(local) {
+            ..=0 => local,
+            repeated => first_where(local, local + repeated, |later| earliest(later) >= instant),
+        }
+    }
+
     /// The first instant of the local day that begins at `midnight`.
     pub fn day_start(self, midnight: i128) -> i128 {
         let earlier = self.to_instant(midnight, Disambiguation::Earlier);

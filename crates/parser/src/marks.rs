@@ -321,6 +321,7 @@ fn awaits_query(before: &Tokens) -> bool {
         _ if says_any(open, &SET_OPERATORS) => true,
         _ if says_any(open, &["CREATE", "DESCRIBE", "DESC", "EXPLAIN"]) => {
             says_any(last(open, 1), &["AS", "DESCRIBE", "DESC", "EXPLAIN", "ANALYZE"])
+                || says(last(open, 2), "AS TABLE")
         }
         end => end.is_none() && !says(last(before, 2), "TRIM ("),
     }

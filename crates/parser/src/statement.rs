@@ -120,7 +120,12 @@ pub struct Function {
 #[derive(Clone)]
 pub enum Body {
     Sql(Box<Expr>),
-    Rhai { script: String, takes_nulls: bool },
+    /// The query of a table macro.
+    Table(Box<Query>),
+    Rhai {
+        script: String,
+        takes_nulls: bool,
+    },
 }
 
 /// A function whose calls are replaced by its body.

@@ -2,8 +2,8 @@
 
 use sqlparser::ast::{
     CastKind, DataType, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList,
-    FunctionArguments, Ident, ObjectName, Query, Select, SetExpr, TableAlias, TableFactor,
-    TableWithJoins, Value,
+    FunctionArguments, Ident, ObjectName, Query, Select, SelectItem, SetExpr, TableAlias,
+    TableFactor, TableWithJoins, Value,
 };
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::{Span, Token};
@@ -41,6 +41,22 @@ pub fn stored(text: &str) -> thence_error::Result<Expr> {
             .coded(ErrorCode::Syntax)
             .help("write it as it would stand after WHERE")
     })
+}
+
+/// Parses a list such as follows `SELECT`, into each expression and its alias. Returns `None` if the
+/// text is anything else.
+pub fn select_items(text: &str) -> Option<Vec<(Expr, Option<Ident>)>> {
+    let tokens = crate::marks::rewrite(tokenize(text).ok()?).ok()?;
+    crate::size::check(&tokens).ok()?;
+    let mut parser = parser(tokens);
+    let items =
+        parser.parse_projection().ok().filter(|_| parser.peek_token().token == Token::EOF)?;
+    let item = |item| match item {
+        SelectItem::UnnamedExpr(expr) => Some((expr, None)),
+        SelectItem::ExprWithAlias { expr, alias } => Some((expr, Some(alias))),
+        _ => None,
+    };
+    items.into_iter().map(item).collect()
 }
 
 /// Returns the case-folded names of the functions that some SQL calls.

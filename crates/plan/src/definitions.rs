@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, Weak};
 
 use datafusion_expr::ScalarUDF;
-use sqlparser::ast::{Ident, Query};
+use sqlparser::ast::{DataType, Ident, Query};
 use thence_error::{Error, ErrorCode, ErrorKind, Result, query_error};
 use thence_files::input::fold_name;
 use thence_functions::Foreign;
@@ -23,6 +23,8 @@ pub struct Definitions {
     /// No source has the name of a view, and no foreign function that of a macro.
     pub sources: BTreeMap<String, Arc<Source>>,
     pub macros: BTreeMap<String, Arc<Macro>>,
+    /// A table macro is a function too, and no other has its name.
+    pub table_macros: BTreeMap<String, Arc<TableMacro>>,
     pub foreign: BTreeMap<String, Arc<Foreign>>,
     /// Compiled Rhai scripts. Each is called by a macro, which has the name that the user gave.
     pub scripts: BTreeMap<String, Arc<ScalarUDF>>,
@@ -60,6 +62,21 @@ pub struct View {
     pub text: Arc<ScriptText>,
 }
 
+/// A query with parameters, which is called in `FROM`.
+pub struct TableMacro {
+    /// Each parameter's case-folded name, and its type if it has one.
+    pub parameters: Vec<(String, Option<DataType>)>,
+    pub query: Query,
+    pub text: Arc<ScriptText>,
+}
+
+impl TableMacro {
+    /// Returns the position of the parameter called `name`, if there is one.
+    pub(crate) fn position(&self, name: &Ident) -> Option<usize> {
+        self.parameters.iter().position(|(parameter, _)| *parameter == fold_name(&name.value))
+    }
+}
+
 /// Returns a definition's key in `outlines` and `recipes`. A function's key ends in `(`, since a function and a
 /// view may have the same name.
 fn key(object: Object, folded: &str) -> String {
@@ -71,7 +88,7 @@ impl Definitions {
     /// Returns a copy with a database's definitions added. The session's own take precedence.
     pub fn with_stored(&self, stored: Arc<Stored>) -> Self {
         let mut all = self.clone();
-        let Self { views, macros, scripts, outlines, .. } = &stored.definitions;
+        let Self { views, macros, table_macros, scripts, outlines, .. } = &stored.definitions;
         all.views.extend(
             views
                 .iter()
@@ -80,6 +97,12 @@ impl Definitions {
         );
         all.macros.extend(
             macros
+                .iter()
+                .filter(|entry| !self.has_function(entry.0))
+                .map(|(name, definition)| (name.clone(), definition.clone())),
+        );
+        all.table_macros.extend(
+            table_macros
                 .iter()
                 .filter(|entry| !self.has_function(entry.0))
                 .map(|(name, definition)| (name.clone(), definition.clone())),
@@ -106,7 +129,9 @@ impl Definitions {
             Object::Source => self.sources.remove(folded).is_some(),
             Object::Function => {
                 self.scripts.remove(&thence_functions::script_name(folded));
-                self.macros.remove(folded).is_some() || self.foreign.remove(folded).is_some()
+                self.macros.remove(folded).is_some()
+                    || self.table_macros.remove(folded).is_some()
+                    || self.foreign.remove(folded).is_some()
             }
             Object::Table | Object::Pipeline => false,
         };
@@ -149,6 +174,7 @@ impl Definitions {
                 .help("choose another name"));
         }
         self.macros.remove(&function.name);
+        self.table_macros.remove(&function.name);
         self.foreign.insert(function.name.clone(), Arc::new(function));
         Ok(())
     }
@@ -240,6 +266,7 @@ impl Definitions {
             .chain(self.views.values().map(weak))
             .chain(self.sources.values().map(weak))
             .chain(self.macros.values().map(weak))
+            .chain(self.table_macros.values().map(weak))
             .chain(self.foreign.values().map(weak))
             .chain(self.scripts.values().map(weak));
         Version { definitions: definitions.collect(), skips_indexes: self.skips_indexes }
@@ -255,7 +282,9 @@ impl Definitions {
     }
 
     pub fn has_function(&self, folded: &str) -> bool {
-        self.macros.contains_key(folded) || self.foreign.contains_key(folded)
+        self.macros.contains_key(folded)
+            || self.table_macros.contains_key(folded)
+            || self.foreign.contains_key(folded)
     }
 }
 

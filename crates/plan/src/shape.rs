@@ -60,8 +60,9 @@ impl Shape {
     }
 
     pub fn declared(&self) -> Option<Declared> {
-        let Settings { key, known, event, deleted, delay, zone, max_diff, .. } =
-            &self.layout.settings;
+        let Settings {
+            key, known, event, deleted, id, is_append_only, delay, zone, max_diff, ..
+        } = &self.layout.settings;
         let name = |column: usize| self.name(column).to_owned();
         let key = key.iter().copied().map(name).collect();
         Some(Declared {
@@ -69,6 +70,8 @@ impl Shape {
             known: name((*known)?),
             event: event.map(name),
             deleted: deleted.map(name),
+            id: id.iter().copied().map(name).collect(),
+            is_append_only: *is_append_only,
             delay: *delay,
             zone: *zone,
             max_diff: *max_diff,

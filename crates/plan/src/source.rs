@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
+use datafusion_common::DFSchema;
 use datafusion_common::tree_node::{Transformed, TreeNode};
-use datafusion_expr::{Expr, LogicalPlan, TableScan, lit};
+use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, TableScan, lit};
 use thence_error::{Error, ErrorCode, ErrorKind, Result, query_error};
 use thence_files::input::find_column;
 use thence_functions::types::{is_calendar, is_zoned};
@@ -31,6 +32,11 @@ pub struct Declared {
     pub known: String,
     pub event: Option<String>,
     pub deleted: Option<String>,
+    /// The columns that a row shares with the earlier version that it replaces. If there are none,
+    /// those are the key and the event, where an event is declared.
+    pub id: Vec<String>,
+    /// Whether no row replaces another.
+    pub is_append_only: bool,
     pub delay: Option<Span>,
     pub zone: Option<Zone>,
     /// How far out of order its rows may come.
@@ -132,7 +138,9 @@ impl Source {
         let mut words = vec![
             path.and_then(|path| path.rsplit('/').next()).unwrap_or(&self.request.path).to_owned(),
         ];
-        if let Some(Declared { key, known, event, deleted, delay, zone, max_diff }) = &self.times {
+        if let Some(declared @ Declared { key, known, event, deleted, delay, zone, max_diff, .. }) =
+            &self.times
+        {
             words.extend([key.join(","), known.clone()]);
             let spans = [delay, max_diff].map(|span| span.map(|span| span.to_string()));
             words.extend(
@@ -141,6 +149,8 @@ impl Source {
                     .chain(spans)
                     .map(Option::unwrap_or_default),
             );
+            words.extend((!declared.id.is_empty()).then(|| declared.id.join(",")));
+            words.extend(declared.is_append_only.then(|| "append only".to_owned()));
         }
         words.join("|")
     }
@@ -176,7 +186,47 @@ pub struct Cut {
     pub time: datafusion_common::ScalarValue,
 }
 
+/// Builds the test that a row is a deletion, from its `deleted` column.
+pub(crate) fn is_deletion(deleted: Expr, schema: &DFSchema) -> Result<Expr> {
+    Ok(deleted.cast_to(&DataType::Boolean, schema).map_df_err()?.is_true())
+}
+
+/// Which rows of a source replace or withdraw which.
+pub(crate) struct Versions {
+    pub known: Expr,
+    /// The columns that a row shares with those that it replaces or withdraws.
+    pub identity: Vec<Expr>,
+    /// The test that a row has an identity. It has none if all of a declared `id` is null.
+    pub has_identity: Expr,
+    pub is_deletion: Option<Expr>,
+    /// Whether every row replaces the earlier ones with its identity.
+    pub replaces: bool,
+}
+
 impl Declared {
+    /// Whether a row can be gone with no other of its key and event in its place.
+    pub(crate) fn withdraws(&self) -> bool {
+        self.deleted.is_some() || !self.id.is_empty()
+    }
+
+    /// Returns the declared versions in terms of the columns of `rows`.
+    pub(crate) fn versions(&self, rows: &LogicalPlan) -> Result<Versions> {
+        let named = |name: &String| Ok(column(rows, name)?.0);
+        let id = self.id.iter().map(named).collect::<Result<Vec<_>>>()?;
+        let has_id = id.iter().cloned().map(Expr::is_not_null).reduce(Expr::or);
+        let by_default = self.key.iter().chain(&self.event).map(named);
+        Ok(Versions {
+            known: named(&self.known)?,
+            // With no event, each row is a fact of its own, even beside another of the same instant.
+            replaces: !self.is_append_only && (self.event.is_some() || has_id.is_some()),
+            identity: if id.is_empty() { by_default.collect::<Result<_>>()? } else { id },
+            has_identity: has_id.unwrap_or(lit(true)),
+            is_deletion: (self.deleted.as_ref())
+                .map(|deleted| is_deletion(named(deleted)?, rows.schema()))
+                .transpose()?,
+        })
+    }
+
     /// How long after its known time a row becomes usable at times of kind `at`. A side that names
     /// no zone takes the other's.
     pub fn wait(&self, known: &KnownTimes, at: &TimeDomain) -> Wait {

@@ -90,6 +90,8 @@ pub struct SourceArguments {
     known: Option<String>,
     event: Option<String>,
     deleted: Option<String>,
+    id: Vec<String>,
+    is_append_only: bool,
     delay: Option<String>,
     timezone: Option<String>,
     max_diff: Option<String>,
@@ -101,10 +103,20 @@ impl SourceArguments {
         let max_diff = optional("max_diff", &self.max_diff, str::parse)?;
         let delay = optional("delay", &self.delay, str::parse)?;
         let zone = optional("timezone", &self.timezone, str::parse)?;
-        let Self { name, data, key, known, event, deleted, is_static, .. } = self;
+        let Self { name, data, key, known, event, deleted, id, is_append_only, is_static, .. } =
+            self;
         let is_undeclared = known.is_none() && !is_static;
-        let times =
-            known.map(|known| Declared { key, known, event, deleted, delay, zone, max_diff });
+        let times = known.map(|known| Declared {
+            key,
+            known,
+            event,
+            deleted,
+            id,
+            is_append_only,
+            delay,
+            zone,
+            max_diff,
+        });
         let mut source = planner.declare(&name, Request { is_static, ..data.into() }, times)?;
         source.is_undeclared = is_undeclared;
         Ok(source)

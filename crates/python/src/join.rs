@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use pyo3::prelude::*;
+use thence_engine::{Catalog, Session, WindowOptions, WindowReport};
 use thence_error::{Choice, Result};
 use thence_files::input::{ReadOptions, separator};
 use thence_files::output::WriteOptions;
@@ -75,6 +76,10 @@ pub struct JoinArguments {
     timezone: Option<String>,
     inner: bool,
     select: Vec<String>,
+    window: Vec<String>,
+    aggregate: Option<String>,
+    id: Vec<String>,
+    is_append_only: bool,
     holds_left: bool,
     output: Option<OutputArguments>,
     resources: ResourceArguments,
@@ -125,9 +130,10 @@ pub struct JoinResult {
     notices: Vec<String>,
     summary: String,
     left_rows: u64,
-    matched: u64,
-    tied: u64,
-    right_rows: u64,
+    /// These are not counted by a join with windows.
+    matched: Option<u64>,
+    tied: Option<u64>,
+    right_rows: Option<u64>,
 }
 
 #[pyfunction]
@@ -138,6 +144,12 @@ pub fn join(
 ) -> PyResult<JoinResult> {
     let mut cluster = arguments.resources.cluster().raise()?;
     let collector = Arc::new(Collector::default());
+    let windows = WindowOptions {
+        windows: arguments.window.clone(),
+        aggregates: arguments.aggregate.clone(),
+        id: arguments.id.clone(),
+        is_append_only: arguments.is_append_only,
+    };
     let options = arguments.options(collector.clone()).raise()?;
     let mut notices = Vec::from_iter(options.look_ahead_warning().map(str::to_owned));
     let has_frame = options.left.frame.is_some() || options.right.frame.is_some();
@@ -145,23 +157,40 @@ pub fn join(
         notices.push("frames are joined in this process, and not on the cluster".to_owned());
     }
     run(py, options.resources.clone(), watch, move |context| {
-        let started = Instant::now();
-        let report =
-            thence_join::join_on(&options, &context.pool, &context.progress, cluster.as_ref())?;
-        notices.extend(report.notices.iter().map(in_python_words));
         let column = |SideColumn { side, index, name }| JoinedColumn {
             is_left: side == Side::Left,
             index,
             name,
         };
+        if windows.are_given() {
+            let mut session = Session::on(context.pool, context.progress, Catalog::default());
+            session.catalog.cluster = cluster;
+            let WindowReport { outcome, columns, summary } =
+                session.join_windows(&options, &windows)?;
+            notices.extend(outcome.notices.iter().map(in_python_words));
+            return Ok(JoinResult {
+                rows: collector.take(),
+                columns: columns.into_iter().map(column).collect(),
+                notices,
+                summary,
+                left_rows: outcome.rows.unwrap_or(0),
+                matched: None,
+                tied: None,
+                right_rows: None,
+            });
+        }
+        let started = Instant::now();
+        let report =
+            thence_join::join_on(&options, &context.pool, &context.progress, cluster.as_ref())?;
+        notices.extend(report.notices.iter().map(in_python_words));
         Ok(JoinResult {
             rows: collector.take(),
             notices,
             summary: thence_join::summary(&report, &options, started.elapsed()).join("\n"),
             left_rows: report.counts.left.rows,
-            matched: report.counts.matched,
-            tied: report.counts.tied,
-            right_rows: report.counts.right.rows,
+            matched: Some(report.counts.matched),
+            tied: Some(report.counts.tied),
+            right_rows: Some(report.counts.right.rows),
             columns: report.columns.into_iter().map(column).collect(),
         })
     })

@@ -20,7 +20,8 @@ use crate::errors::{Raise, to_engine_error};
 
 const TICK: Duration = Duration::from_millis(50);
 
-/// An optional Python callback, which is called with the fraction of a job that is done.
+/// An optional Python callback, which is called with the fraction of a job that is done, and with
+/// the reason why it is slow, if there is one.
 pub type ProgressCallback<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 /// A message from a job to the waiting thread.
@@ -150,7 +151,8 @@ impl<T: Send + 'static> RunningJob<T> {
             if let (Ok(()), Some(watch), true) = (&looked, watch, self.ticked.elapsed() >= 2 * TICK)
             {
                 self.ticked = Instant::now();
-                looked = watch.call1((self.progress.fraction(),)).map(drop);
+                looked =
+                    watch.call1((self.progress.fraction(), self.progress.why_slow())).map(drop);
             }
             match (looked, event) {
                 (Err(interruption), event) => {

@@ -8,7 +8,7 @@ use std::cell::LazyCell;
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array, make_array};
 use arrow::buffer::Buffer;
@@ -190,7 +190,7 @@ impl<'a> Buckets<'a> {
 
     /// Puts a stored batch's rows after those already in their buckets.
     pub fn add(&self, scattered: Scattered) {
-        let mut buckets = self.lock();
+        let mut buckets = lock(&self.fragments);
         for (bucket, fragment) in scattered.0 {
             if buckets.len() <= bucket as usize {
                 buckets.resize_with(bucket as usize + 1, Vec::new);
@@ -201,7 +201,7 @@ impl<'a> Buckets<'a> {
 
     /// Returns how many rows and bytes a bucket has.
     pub fn size(&self, bucket: usize) -> (usize, usize) {
-        let buckets = self.lock();
+        let buckets = lock(&self.fragments);
         let fragments = buckets.get(bucket).into_iter().flatten();
         fragments.fold((0, 0), |(rows, bytes), f| (rows + f.rows as usize, bytes + f.bytes))
     }
@@ -219,7 +219,7 @@ impl<'a> Buckets<'a> {
     pub fn pieces(&self, bucket: usize, max_bytes: usize) -> Vec<BucketSlice> {
         let mut pieces = Vec::<BucketSlice>::new();
         let mut bytes = 0;
-        for fragment in self.lock().get(bucket).into_iter().flatten() {
+        for fragment in lock(&self.fragments).get(bucket).into_iter().flatten() {
             bytes += fragment.bytes;
             match pieces.last_mut() {
                 Some(piece) if bytes <= max_bytes => piece.0.push(fragment.clone()),
@@ -272,10 +272,6 @@ impl<'a> Buckets<'a> {
         let offset = disk.end.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         let written = disk.file.at(offset).write_all(bytes);
         written.map(|()| offset).map_err(|cause| spill_error(&self.spill_budget.temp_dir, cause))
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Vec<Vec<Fragment>>> {
-        self.fragments.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

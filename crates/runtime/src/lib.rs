@@ -16,7 +16,7 @@ mod spare;
 pub use buckets::{BucketSlice, Buckets, Scattered, SpillBudget, batch_bytes, batch_of, record};
 pub use memory::{CacheSlot, MemoryPool, Reservation, resident_bytes};
 pub use pool::{Pool, Task, Tasks, Workers, ready, then};
-pub use progress::Progress;
+pub use progress::{PairsTried, Progress};
 pub use resources::Resources;
 pub use retry::{RetryLog, retry};
 pub use spare::Spares;

@@ -7,7 +7,7 @@ use thence_kernels::{Span, Unit, Windows, Zone};
 
 use crate::{Definition, Timeline};
 
-const OPTIONS: [&str; 24] = [
+const OPTIONS: [&str; 26] = [
     "time",
     "time_unit",
     "bucket",
@@ -28,6 +28,8 @@ const OPTIONS: [&str; 24] = [
     "known",
     "event",
     "deleted",
+    "id",
+    "append_only",
     "delay",
     "timezone",
     "max_diff",
@@ -72,6 +74,8 @@ pub struct Settings {
     pub known: Option<usize>,
     pub event: Option<usize>,
     pub deleted: Option<usize>,
+    pub id: Vec<usize>,
+    pub is_append_only: bool,
     pub delay: Option<Span>,
     pub zone: Option<Zone>,
     pub max_diff: Option<Span>,
@@ -300,9 +304,10 @@ impl Settings {
                 format!("{option} needs the table's time"),
                 "add time = 'ts', with the name of that column",
             ));
-        } else if let (None, Some(option)) =
-            (known, given(&["event", "deleted", "delay", "timezone", "max_diff"]))
-        {
+        } else if let (None, Some(option)) = (
+            known,
+            given(&["event", "deleted", "id", "append_only", "delay", "timezone", "max_diff"]),
+        ) {
             return Err(refusal(
                 format!("{option} needs to know when the rows became known"),
                 "name that column in known = '…'",
@@ -355,6 +360,8 @@ impl Settings {
             known,
             event: reading.column("event")?,
             deleted: reading.column("deleted")?,
+            id: reading.columns("id")?,
+            is_append_only: reading.parsed("append_only")?.unwrap_or(false),
             delay: reading.parsed("delay")?,
             zone: reading.parsed("timezone")?,
             max_diff: reading.parsed("max_diff")?,

@@ -240,7 +240,7 @@ impl QuerySpec {
             let statement = parse(sql)?;
             match &statement.command {
                 Command::CreateFunction { name, function, .. } => {
-                    bind::add_function(name, function, &mut catalog.definitions)?
+                    bind::add_function(name, function, &statement.text, &mut catalog.definitions)?
                 }
                 _ => catalog.definitions.add_query(name, &statement)?,
             }

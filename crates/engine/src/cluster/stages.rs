@@ -17,8 +17,8 @@ use arrow::datatypes::{DataType, Field};
 use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{Column, DFSchema, DFSchemaRef};
 use datafusion_expr::{
-    Expr, ExprSchemable, Extension, FetchType, JoinType, LogicalPlan, LogicalPlanBuilder,
-    Projection, SkipType, TableScan, TableSource, Union, when,
+    Expr, ExprSchemable, FetchType, JoinType, LogicalPlan, LogicalPlanBuilder, Projection,
+    SkipType, TableScan, TableSource, Union, when,
 };
 use thence_error::Result;
 use thence_exchange::{Arrival, NullKeys, Spread};
@@ -27,7 +27,7 @@ use thence_files::input::Share;
 use thence_functions::MapDataFusionError;
 use thence_plan::file_table::FileTable;
 use thence_plan::logical;
-use thence_plan::logical::{AsOf, KeyPair, Series, Triggered, Watermarked};
+use thence_plan::logical::{AsOf, KeyPair, RangeJoin, Series, Triggered, Watermarked, bytes_read};
 use thence_plan::snapshot::Snapshot;
 
 /// Where a stage's rows go.
@@ -145,23 +145,6 @@ pub(super) fn on(
 
 fn source<T: 'static>(scan: &TableScan) -> Option<&T> {
     (scan.source.as_ref() as &dyn std::any::Any).downcast_ref()
-}
-
-/// Estimates how many bytes a plan reads.
-fn reads(plan: &LogicalPlan) -> u64 {
-    let LogicalPlan::TableScan(scan) = plan else {
-        return plan.inputs().into_iter().map(reads).fold(0, u64::saturating_add);
-    };
-    let columns = scan
-        .projection
-        .clone()
-        .unwrap_or_else(|| (0..scan.source.schema().fields().len()).collect());
-    let rows = source::<Series>(scan).map(|series| series.rows).or(Snapshot::of(scan)
-        .map(|snapshot| snapshot.manifest.all().map(|segment| segment.rows).sum()));
-    let bytes = source::<FileTable>(scan)
-        .map(|file| file.table.size(&file.table_columns(&columns)))
-        .map(|size| size.bytes.max(size.rows));
-    bytes.unwrap_or(rows.unwrap_or(0).saturating_mul(8 * columns.len().max(1) as u64))
 }
 
 fn is_volatile(plan: &LogicalPlan) -> bool {
@@ -368,7 +351,9 @@ impl Stages {
             || logical::extension::<Triggered>(plan).is_some();
         match plan {
             // Starting tasks would take longer than the work.
-            _ if reads(plan) < self.spread.broadcast / 64 || self.spread.tasks == 1 => Ok(whole()),
+            _ if bytes_read(plan) < self.spread.broadcast / 64 || self.spread.tasks == 1 => {
+                Ok(whole())
+            }
             LogicalPlan::TableScan(scan) => Ok(self.shared(scan).map_or_else(whole, |plan| {
                 PartialStage { plan, tasks: self.spread.tasks, ..whole() }
             })),
@@ -402,20 +387,16 @@ impl Stages {
             LogicalPlan::Aggregate(aggregate) => self.aggregate(plan, aggregate),
             LogicalPlan::Window(window) => self.window(plan, window),
             LogicalPlan::Join(join) => {
-                let pair = |(left, right): &(Expr, Expr)| KeyPair {
-                    left: left.clone(),
-                    right: right.clone(),
-                    nulls_match: join.null_equality
-                        == datafusion_common::NullEquality::NullEqualsNull,
-                };
                 // For `NOT IN`, a null anywhere on the right counts for every left row.
-                let keys: Vec<_> = join.on.iter().filter(|_| !join.null_aware).map(pair).collect();
-                self.join(plan, &keys)
+                self.join(plan, &if join.null_aware { Vec::new() } else { KeyPair::of_join(join) })
+            }
+            _ if let Some(join) = logical::extension::<RangeJoin>(plan) => {
+                self.join(plan, &join.conditions().keys)
             }
             _ => match logical::extension::<AsOf>(plan) {
                 // A few rows look into a table by its indexes.
                 Some(asof)
-                    if reads(&asof.inputs[0]) < self.spread.broadcast / 2_048
+                    if bytes_read(&asof.inputs[0]) < self.spread.broadcast / 2_048
                         && has_table(&asof.inputs[1]) =>
                 {
                     Ok(whole())
@@ -482,7 +463,7 @@ impl Stages {
         })
     }
 
-    /// Distributes an ordinary or as-of join. Any right rows that are kept though they match nothing
+    /// Distributes a join of any kind. Any right rows that are kept though they match nothing
     /// come after all others.
     fn join(&mut self, plan: &LogicalPlan, keys: &[KeyPair]) -> Result<PartialStage> {
         let keeps_right = matches!(plan, LogicalPlan::Join(join) if matches!(join.join_type, JoinType::Right | JoinType::Full));
@@ -490,7 +471,10 @@ impl Stages {
             unreachable!("a join has two sides")
         };
         let left = self.ordered(left_plan)?;
-        if !keeps_right && reads(right_plan) < self.spread.broadcast && !is_volatile(right_plan) {
+        if !keeps_right
+            && bytes_read(right_plan) < self.spread.broadcast
+            && !is_volatile(right_plan)
+        {
             let joined = on(plan, [left.plan.clone()])?;
             return Ok(left.with(joined));
         }
@@ -534,20 +518,14 @@ impl Stages {
         } else {
             self.send(right, distribution, Arrival::InTurn, left.tasks, right_plan.schema())?
         };
-        let joined = match (plan, logical::extension::<AsOf>(plan)) {
-            (LogicalPlan::Join(join), _) => LogicalPlan::Join(datafusion_expr::Join {
+        let joined = match plan {
+            LogicalPlan::Join(join) => LogicalPlan::Join(datafusion_expr::Join {
                 left: left.plan.into(),
                 right: right.plan.into(),
                 schema,
                 ..join.clone()
             }),
-            (_, asof) => LogicalPlan::Extension(Extension {
-                node: Arc::new(AsOf {
-                    inputs: [left.plan, right.plan],
-                    schema,
-                    ..asof.expect("it is one").clone()
-                }),
-            }),
+            _ => on(plan, [left.plan, right.plan])?,
         };
         let left_number = column(joined.schema(), width);
         let number = if keeps_right {

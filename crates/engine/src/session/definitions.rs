@@ -176,7 +176,7 @@ impl Session {
                     bind::define(name, function, planner.0.binding())
                 };
                 self.create(statement, Object::Function, name, *if_taken, check, |catalog, ()| {
-                    bind::add_function(name, function, &mut catalog.definitions)
+                    bind::add_function(name, function, &statement.text, &mut catalog.definitions)
                 })
             }
             Command::CreatePipeline { name, if_taken, insert, options } => {

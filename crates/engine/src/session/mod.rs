@@ -3,6 +3,7 @@
 mod copy;
 mod definitions;
 mod transactions;
+mod windowed_join;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -33,6 +34,8 @@ use crate::environment::Environment;
 use crate::planner::Planner;
 use crate::tables::{IdempotencyKey, Loader, Maintenance};
 use crate::{cluster, tables};
+
+pub use self::windowed_join::{WindowOptions, WindowReport};
 
 pub struct Session {
     pool: Arc<Pool>,
@@ -112,6 +115,7 @@ impl Session {
             .definitions
             .relations()
             .chain(catalog.definitions.macros.keys().map(String::as_str))
+            .chain(catalog.definitions.table_macros.keys().map(String::as_str))
             .chain(thence_functions::names().map(|name| name as &str))
             .map(str::to_owned)
             .collect()
@@ -119,6 +123,13 @@ impl Session {
 
     /// Runs one of a script's statements. Any rows go to `output`.
     pub fn execute(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
+        let mut outcome = self.run(statement, output).map_err(|error| statement.explain(error))?;
+        outcome.notices.iter_mut().for_each(|notice| *notice = notice.spelled(in_sql_words));
+        Ok(outcome)
+    }
+
+    /// As [`Self::execute`], but leaves it to the caller to word the messages.
+    fn run(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
         // Constants are folded while planning, where no pool looks at the flag.
         let _watch = Watch::new(&self.pool.cancelled);
         self.text = statement.text.clone();
@@ -130,14 +141,10 @@ impl Session {
             true => session.send(statement, output),
             false => session.dispatch(statement, output),
         };
-        let outcome = match statement.control() {
+        match statement.control() {
             Some(control) => self.control(control),
             None => self.transact(Effect::of(statement, &self.catalog), run),
-        };
-        let mut outcome = outcome.map_err(|error| statement.explain(error))?;
-
-        outcome.notices.iter_mut().for_each(|notice| *notice = notice.spelled(in_sql_words));
-        Ok(outcome)
+        }
     }
 
     fn send(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {

@@ -5,20 +5,21 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::expr::{AggregateFunction, NullTreatment, WindowFunction};
-use datafusion_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion_expr::utils::grouping_set_to_exprlist;
 use datafusion_expr::{Expr, ExprSchemable, GroupingSet, WindowFunctionDefinition, cast, lit};
-use datafusion_physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregateBuilder};
 use thence_error::{Result, query_error};
-use thence_functions::{MapDataFusionError, properties};
+use thence_functions::MapDataFusionError;
+use thence_plan::logical;
+use thence_plan::logical::Method;
 use thence_plan::logical::wide::ColumnIndex;
 
-use super::{Compiler, options, texts};
+use super::ranges::explain_pairs;
+use super::{Compiler, lowered, options, texts};
 use crate::Node;
 use crate::accumulation::Aggregate;
 use crate::group::Group;
 use crate::node::NodeColumn;
-use crate::rows::{Project, Union};
+use crate::rows::{Project, RowNumber, Union};
 use crate::window::{Argument, Window, WindowCall};
 
 /// Casts the argument of an integer `sum` to a decimal. See [`thence_functions::fit_results`].
@@ -29,13 +30,15 @@ fn widen(name: &str, arguments: &mut [Expr], schema: &DFSchema) -> Result<()> {
     Ok(())
 }
 
-fn lowered(call: AggregateFunction, schema: &DFSchema) -> Result<Arc<AggregateFunctionExpr>> {
-    let call = Expr::AggregateFunction(call);
-    let properties = properties();
-    let context = PhysicalPlanningContext::default();
-    let builder =
-        LoweredAggregateBuilder::new(&call, schema, schema.as_arrow(), &properties, &context);
-    Ok(builder.build().map_df_err()?.aggregate)
+/// Returns why the groups of a range join could not be computed by a sweep.
+fn why_unswept(plan: &datafusion_expr::Aggregate) -> String {
+    let unswept = plan.aggr_expr.iter().find(|expr| match (*expr).clone().unalias_nested().data {
+        Expr::AggregateFunction(call) => Method::of(&call, plan.input.schema()).is_none(),
+        _ => true,
+    });
+    unswept.map_or("its keys or its arguments read both sides".to_owned(), |call| {
+        format!("{} needs them all", texts([call]))
+    })
 }
 
 impl Compiler<'_> {
@@ -154,7 +157,12 @@ impl Compiler<'_> {
         columns.truncate(keys.len());
         let values = aggregates.iter().map(|aggregate| NodeColumn::new(&aggregate.data_type));
         let outputs = columns.iter().map(|&key| input.outputs[key].moved()).chain(values).collect();
-        let label = format!("Group by ({}): {}", texts(keys), texts(&plan.aggr_expr));
+        let pairs = if logical::groups_shared_rows(plan) {
+            String::new()
+        } else {
+            explain_pairs(&input, || why_unswept(plan))
+        };
+        let label = format!("Group by ({}): {}{pairs}", texts(keys), texts(&plan.aggr_expr));
         Ok(Node::new(label, Group::new(columns, aggregates), vec![input], outputs))
     }
 
@@ -192,6 +200,15 @@ impl Compiler<'_> {
     ) -> Result<Node> {
         let partition_by = &calls[0].0.params.partition_by;
         let order_by = &calls[0].0.params.order_by;
+        if let [(call, output)] = calls
+            && call.fun.name() == "row_number"
+            && partition_by.is_empty()
+            && order_by.is_empty()
+            && self.feeds.is_empty()
+        {
+            let outputs = input.moved().into_iter().chain([output.clone()]).collect();
+            return Ok(Node::new("Number the rows".into(), RowNumber, vec![input], outputs));
+        }
         let mut exprs: Vec<Expr> =
             partition_by.iter().chain(order_by.iter().map(|key| &key.expr)).cloned().collect();
         let mut argument = |expr: Expr| match expr {
@@ -244,10 +261,11 @@ impl Compiler<'_> {
         let names: Vec<&str> = compiled.iter().map(|call| call.text.as_str()).collect();
         let keys = order_by.iter().map(|key| &key.expr);
         let label = format!(
-            "Window over ({}) by ({}): {}",
+            "Window over ({}) by ({}): {}{}",
             texts(partition_by),
             texts(keys),
-            names.join(", ")
+            names.join(", "),
+            explain_pairs(&input, || format!("the window of {} needs them all", names[0])),
         );
         let outputs = input
             .moved()

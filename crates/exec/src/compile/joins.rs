@@ -1,23 +1,52 @@
 //! Compiling joins of every kind.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::datatypes::DataType;
-use datafusion_common::{DFSchema, NullEquality};
+use datafusion_common::DFSchema;
 use datafusion_expr::utils::{conjunction, split_conjunction_owned};
 use datafusion_expr::{Expr, JoinType, LogicalPlan, UserDefinedLogicalNode};
 use thence_error::Result;
 use thence_functions::MapDataFusionError;
 use thence_plan::logical;
-use thence_plan::logical::KeyPair;
+use thence_plan::logical::{Conditions, KeyPair, RangeJoin, RowLimit};
 
-use super::{Compiler, KeptVersions, texts, unsupported, watch_known};
+use super::{Compiler, KeptVersions, texts, unsupported, watch_times};
 use crate::Node;
 use crate::asof::{AsOfColumns, AsOfJoin, AsOfWatch, Coverage, KnownTimeScan, MidnightCheck};
 use crate::join::{Join, VersionRanking};
 use crate::keys::KeyColumns;
 use crate::node::NodeColumn;
 use crate::table::Narrowing;
+
+/// What a hash join is to do.
+struct JoinSpec<'p> {
+    plans: [&'p LogicalPlan; 2],
+    kind: JoinType,
+    keys: Vec<KeyPair>,
+    condition: Option<Expr>,
+    is_null_aware: bool,
+    limit: Option<RowLimit>,
+}
+
+/// Returns why a join tries pairs of rows that it may not keep, if it does.
+fn why_pairs(keys: &[KeyPair], conditions: &Conditions, right: &LogicalPlan) -> Option<String> {
+    let has_bounds = !conditions.bounds.is_empty();
+    let among = match (keys.is_empty(), has_bounds) {
+        (_, true) => " in range",
+        (false, _) => " with equal keys",
+        _ => "",
+    };
+    let unindexed =
+        conditions.others.iter().cloned().chain(conditions.keys.iter().map(KeyPair::test));
+    let reason = match conjunction(unindexed) {
+        _ if right.max_rows().is_some_and(|rows| rows <= 1) => return None,
+        Some(test) => format!("no index serves {}", texts([&test])),
+        None if keys.is_empty() && !has_bounds => "no condition relates its two sides".to_owned(),
+        None => return None,
+    };
+    Some(format!("tries every pair of rows{among}, since {reason}"))
+}
 
 /// A join's inputs, with columns added for it.
 struct JoinInputs {
@@ -79,18 +108,12 @@ impl Compiler<'_> {
         Ok(prepared)
     }
 
-    pub(super) fn join(&self, join: &datafusion_expr::Join, mut wanted: Vec<bool>) -> Result<Node> {
+    pub(super) fn join(&self, join: &datafusion_expr::Join, wanted: Vec<bool>) -> Result<Node> {
         let kind = join.join_type;
-        let nulls_match = join.null_equality == NullEquality::NullEqualsNull;
         if matches!(kind, JoinType::RightSemi | JoinType::RightAnti | JoinType::RightMark) {
             return Err(unsupported("this kind of join"));
         }
-        let pair = |(left, right): &(Expr, Expr)| KeyPair {
-            left: left.clone(),
-            right: right.clone(),
-            nulls_match,
-        };
-        let mut keys: Vec<_> = join.on.iter().map(pair).collect();
+        let mut keys = KeyPair::of_join(join);
         let mut condition = join.filter.clone();
         let is_null_aware = join.null_aware && keys.len() == 1 && condition.is_none();
         if join.null_aware && !is_null_aware {
@@ -105,6 +128,39 @@ impl Compiler<'_> {
             tests.iter_mut().take(1).for_each(|test| *test = test.clone().is_not_false());
             condition = conjunction(tests);
         }
+        let plans = [&*join.left, &*join.right];
+        self.hash_join(
+            JoinSpec { plans, kind, keys, condition, is_null_aware, limit: None },
+            wanted,
+        )
+    }
+
+    /// Compiles a join that gives each left row only some of its matches.
+    pub(super) fn first_rows(
+        &self,
+        join: &RangeJoin,
+        limit: RowLimit,
+        wanted: Vec<bool>,
+    ) -> Result<Node> {
+        let mut conditions = join.conditions();
+        let keys = std::mem::take(&mut conditions.keys);
+        let condition = conjunction([conditions.of_pairs(), conditions.of_right].concat());
+        let plans = join.inputs.each_ref();
+        self.hash_join(
+            JoinSpec {
+                plans,
+                kind: JoinType::Left,
+                keys,
+                condition,
+                is_null_aware: false,
+                limit: Some(limit),
+            },
+            wanted,
+        )
+    }
+
+    fn hash_join(&self, spec: JoinSpec<'_>, mut wanted: Vec<bool>) -> Result<Node> {
+        let JoinSpec { plans, kind, keys, condition, is_null_aware, limit } = spec;
         let tests = keys
             .iter()
             .map(KeyPair::to_string)
@@ -115,11 +171,19 @@ impl Compiler<'_> {
             JoinType::LeftMark => "Mark".to_owned(),
             other => other.to_string(),
         };
-        let label = format!("{words} join: {}", tests.collect::<Vec<_>>().join(" AND "));
+        let conditions = Conditions::of(&condition, plans[0].schema());
+        let why_pairs = why_pairs(&keys, &conditions, plans[1]);
+        let mut label = format!("{words} join: {}", tests.collect::<Vec<_>>().join(" AND "));
+        label.extend((!conditions.bounds.is_empty()).then_some(", by a range index"));
+        label.extend(limit.map(|RowLimit { skip, fetch }| {
+            format!(", at most {fetch} after {skip} for each row")
+        }));
+        label.extend(why_pairs.iter().map(|why| format!("; {why}")));
 
-        let both = join.left.schema().join(join.right.schema()).map_df_err()?;
+        let both = plans[0].schema().join(plans[1].schema()).map_df_err()?;
+        let ranges = self.range_condition(&conditions, plans, &both)?;
         let condition = condition.map(|condition| self.condition(&condition, &both)).transpose()?;
-        let prepared = self.prepare([&join.left, &join.right], &keys, Default::default())?;
+        let prepared = self.prepare(plans, &keys, Default::default())?;
         let is_marked = kind == JoinType::LeftMark;
         wanted.truncate(wanted.len() - usize::from(is_marked));
         let mut outputs = prepared.outputs(&wanted);
@@ -133,6 +197,9 @@ impl Compiler<'_> {
                 keys,
                 widths,
                 condition,
+                ranges,
+                limit,
+                why_pairs: why_pairs.map_or_else(OnceLock::new, OnceLock::from),
                 versions: None,
                 is_null_aware,
                 wanted,
@@ -211,6 +278,9 @@ impl Compiler<'_> {
                 keys,
                 widths,
                 condition,
+                ranges: None,
+                limit: None,
+                why_pairs: OnceLock::new(),
                 versions,
                 is_null_aware: false,
                 wanted,
@@ -232,5 +302,7 @@ impl Compiler<'_> {
 fn known_time_scan(join: &logical::AsOf) -> KnownTimeScan {
     let rows = join.inputs[1].clone();
     let known = join.known.clone();
-    Box::new(move |timing, midnights, pool| watch_known(&rows, &known, timing, midnights, pool))
+    Box::new(move |timing, midnights, pool| {
+        watch_times(&rows, &known, thence_join::Side::Right, timing, midnights, pool)
+    })
 }

@@ -5,25 +5,29 @@
 
 mod groups;
 mod joins;
+mod ranges;
 mod subqueries;
 mod tables;
 
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
 use arrow::compute::SortOptions;
 use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DFSchema, ScalarValue};
-use datafusion_expr::expr::InSubquery;
+use datafusion_expr::expr::{AggregateFunction, InSubquery};
+use datafusion_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion_expr::{Expr, FetchType, LogicalPlan, SkipType, SortExpr, TableScan, Values, lit};
+use datafusion_physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregateBuilder};
 use thence_error::{Error, ErrorKind, Result, query_error};
 use thence_files::input::Size;
 use thence_files::output::Compression;
 use thence_functions::types::is_text;
-use thence_functions::{MapDataFusionError, exactly, external};
+use thence_functions::{MapDataFusionError, exactly, external, properties};
 use thence_plan::file_table::FileTable;
 use thence_plan::logical;
 use thence_plan::logical::wide::ColumnIndex;
-use thence_plan::logical::{Series, WorkTable};
+use thence_plan::logical::{RangeJoin, RangeOutput, Series, WorkTable};
 use thence_plan::snapshot::Snapshot;
 
 use crate::batch::record;
@@ -40,7 +44,7 @@ use crate::unnest::Unnest;
 use crate::watermark::WatermarkColumn;
 use crate::{Batch, Node, Runner, table};
 
-pub use self::subqueries::{column, first_column, scalar, watch_known};
+pub use self::subqueries::{column, first_column, scalar, watch_times};
 
 /// Turns the nodes of an optimized plan into [`Node`]s.
 pub struct Compiler<'e> {
@@ -87,6 +91,23 @@ fn texts<'x>(exprs: impl IntoIterator<Item = &'x Expr>) -> String {
 
 fn options(key: &SortExpr) -> SortOptions {
     SortOptions { descending: !key.asc, nulls_first: key.nulls_first }
+}
+
+fn lowered(call: AggregateFunction, schema: &DFSchema) -> Result<Arc<AggregateFunctionExpr>> {
+    let call = Expr::AggregateFunction(call);
+    let properties = properties();
+    let context = PhysicalPlanningContext::default();
+    let builder =
+        LoweredAggregateBuilder::new(&call, schema, schema.as_arrow(), &properties, &context);
+    Ok(builder.build().map_df_err()?.aggregate)
+}
+
+/// Returns the index of `item` in `list`, appending it if it is absent.
+fn index_or_push<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|existing| *existing == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
 }
 
 fn unsupported(what: &str) -> Error {
@@ -238,6 +259,12 @@ impl<'e> Compiler<'e> {
             LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate)?,
             LogicalPlan::Window(window) => self.windows(window)?,
             LogicalPlan::Join(join) => self.join(join, demand.columns)?,
+            _ if let Some(join) = logical::extension::<RangeJoin>(plan) => match &join.output {
+                RangeOutput::Aggregates(calls) => {
+                    self.range_aggregate(join, calls, plan.schema(), &demand.columns)?
+                }
+                RangeOutput::Rows(limit) => self.first_rows(join, *limit, demand.columns)?,
+            },
             LogicalPlan::Extension(_) => match logical::extension::<logical::AsOf>(plan) {
                 Some(join) => self.asof(join, demand.columns)?,
                 None => {

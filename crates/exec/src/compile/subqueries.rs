@@ -9,7 +9,7 @@ use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use thence_error::Result;
 use thence_files::Fault;
 use thence_functions::{MapDataFusionError, several_rows};
-use thence_join::{Midnights, Timing};
+use thence_join::{Midnights, Side, Timing};
 use thence_plan::logical;
 use thence_runtime::{Pool, then};
 
@@ -52,15 +52,16 @@ pub fn scalar(plan: &LogicalPlan, runner: &Runner) -> Result<ScalarValue> {
     }
 }
 
-/// Feeds a plan's known times to `midnights`, until one has a time of day.
-pub fn watch_known(
+/// Feeds one side's times to `midnights`, until a known time has a time of day.
+pub fn watch_times(
     rows: &LogicalPlan,
-    known: &Expr,
+    time: &Expr,
+    side: Side,
     timing: &Timing,
     midnights: &Midnights,
     pool: &Arc<Pool>,
 ) -> Result<()> {
-    let times = LogicalPlanBuilder::from(rows.clone()).project([known.clone()]).map_df_err()?;
+    let times = LogicalPlanBuilder::from(rows.clone()).project([time.clone()]).map_df_err()?;
     // A row that cannot be read is for the query itself to report.
     let runner = Runner::new(
         pool.clone(),
@@ -74,8 +75,12 @@ pub fn watch_known(
             && let Some(batch) = batches.next()
         {
             let locate_error = |fault: Fault| fault.error;
-            let (ticks, valid) = timing.known.ticks::<i128>(batch?.column(0), 0, &locate_error)?;
-            midnights.see_known(&timing.known, &ticks, valid.as_ref());
+            let clock = if side == Side::Left { &timing.at } else { &timing.known };
+            let (ticks, valid) = clock.ticks::<i128>(batch?.column(0), 0, &locate_error)?;
+            match side {
+                Side::Left => midnights.see_at(clock, &ticks, valid.as_ref()),
+                Side::Right => midnights.see_known(clock, &ticks, valid.as_ref()),
+            }
         }
         Ok(())
     });

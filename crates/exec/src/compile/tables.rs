@@ -13,7 +13,7 @@ use thence_index::{Cells, Fold, Measure};
 use thence_plan::logical;
 use thence_plan::snapshot::Snapshot;
 
-use super::Compiler;
+use super::{Compiler, index_or_push};
 use crate::keys::KeyColumns;
 use crate::table::{
     HeldRows, Narrowing, SearchColumns, Summary, TableReader, TableScan, Total, bare, column,
@@ -57,14 +57,6 @@ fn reading_in(node: &Node) -> Option<Arc<TableReader>> {
         .into_iter()
         .find_map(|descendant| descendant.operator::<TableScan>())
         .map(|scan| scan.reading.clone())
-}
-
-/// Returns the index of `item` in `list`, appending it if it is absent.
-fn index_or_push<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
-    list.iter().position(|existing| *existing == item).unwrap_or_else(|| {
-        list.push(item);
-        list.len() - 1
-    })
 }
 
 impl Compiler<'_> {

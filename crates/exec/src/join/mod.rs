@@ -4,7 +4,10 @@
 //! A right side that fits in memory is one [`JoinTable`], and the left streams past it. Otherwise
 //! both sides are numbered and partitioned into buckets by key, and the results are sorted by their
 //! numbers. A bucket that is still too large is joined a piece at a time.
+//!
+//! Inequalities between the sides are served by [an index](ranges) of each key's rows.
 
+mod ranges;
 mod table;
 mod versions;
 
@@ -18,8 +21,10 @@ use arrow::compute::{SortOptions, take};
 use arrow::datatypes::DataType;
 use datafusion_expr::JoinType;
 use thence_error::Result;
+use thence_kernels::ranges::Wanted;
+use thence_plan::logical::RowLimit;
 use thence_runtime::cancellation::check_cancelled;
-use thence_runtime::{Buckets, batch_of, ready, then};
+use thence_runtime::{Buckets, PairsTried, batch_of, ready, then};
 
 use self::table::{INDEX_BYTES, JoinTable, weight};
 use crate::batch::{BatchColumn, record};
@@ -31,6 +36,7 @@ use crate::scan::BATCH_ROWS;
 use crate::sorter::Sorter;
 use crate::{Batch, Node, QueryContext, spool};
 
+pub use self::ranges::{BoundExprs, RangeCondition};
 pub use self::versions::VersionRanking;
 
 /// Matching pairs, as left row indices and right row indices. The left ones ascend, and the matches
@@ -45,6 +51,12 @@ pub struct Join {
     pub widths: [usize; 2],
     /// The condition beyond the keys, over the left columns followed by the right.
     pub condition: Option<Expression>,
+    /// The same condition in parts, if it has bounds.
+    pub ranges: Option<RangeCondition>,
+    /// Which of its matches each left row keeps, if not all.
+    pub limit: Option<RowLimit>,
+    /// What to tell the user of a join that goes through more pairs than its query needs.
+    pub why_pairs: OnceLock<String>,
     /// For an as-of join that must keep every version: which one match a left row gets.
     pub versions: Option<VersionRanking>,
     /// For `NOT IN`, where a null key on either side might be any value.
@@ -63,6 +75,8 @@ pub(super) struct Facts {
     /// What `NOT IN` must know of the whole right side.
     has_rows: AtomicBool,
     has_null: AtomicBool,
+    /// The number of left rows in all the buckets.
+    left_rows: usize,
 }
 
 /// A batch of output, with each row's left row and right row.
@@ -88,8 +102,29 @@ impl Join {
         matches!(self.kind, JoinType::Inner | JoinType::Left | JoinType::Right | JoinType::Full)
     }
 
-    pub fn needs_one_pair(&self) -> bool {
-        !self.gives_right() && self.condition.is_none()
+    /// Which of a left row's matches must be found.
+    fn wanted_pairs(&self) -> Wanted {
+        match self.limit {
+            _ if !self.gives_right() => Wanted::Any,
+            Some(RowLimit { skip, fetch }) => Wanted::First(skip.saturating_add(fetch)),
+            None => Wanted::All,
+        }
+    }
+
+    /// Whether the join gives all the rows in range of each left row.
+    pub fn lists_ranges(&self) -> bool {
+        self.ranges.is_some() && self.wanted_pairs() == Wanted::All
+    }
+
+    /// Shows a long run's progress: this `share` of the left rows has been tried against `table`.
+    fn report(&self, table: &JoinTable, rows: usize, share: f64, query: &QueryContext) {
+        if let Some(reason) = self.why_pairs.get() {
+            let pairs = table.pairs_listed.swap(0, Ordering::Relaxed);
+            query.progress.advance_pairs(
+                &thence_functions::tidy(reason),
+                PairsTried { rows: rows as u64, pairs, share },
+            );
+        }
     }
 
     fn table(
@@ -136,7 +171,7 @@ impl Join {
     }
 
     fn once<'a>(&self, table: &JoinTable, facts: &Facts, left: Batch<'a>) -> Result<Batch<'a>> {
-        let matched = &mut vec![false; left.rows];
+        let matched = &mut vec![0; left.rows];
         Ok(self.probe(table, left, matched, TablePosition::Last, facts)?.0)
     }
 
@@ -152,20 +187,34 @@ impl Join {
         Ok(())
     }
 
-    /// Joins a left batch with `table`. `matched` says which left rows have matched in this table
-    /// or an earlier one. Rows that depend on it are emitted only for the last table.
+    /// Joins a left batch with `table`. `counts` has each left row's number of matches in earlier
+    /// tables, to which it adds. Rows that depend on it are emitted only for the last table.
     fn probe<'a>(
         &self,
         table: &JoinTable,
         left: Batch<'a>,
-        matched: &mut [bool],
+        counts: &mut [u32],
         position: TablePosition,
         facts: &Facts,
     ) -> Result<Joined<'a>> {
         let keys = self.keys[0].read(&left)?;
         let is_last = position == TablePosition::Last;
-        let (mut lefts, rights) = table.pairs(self, &left, &keys)?;
-        lefts.iter().for_each(|&row| matched[row as usize] = true);
+        let (mut lefts, mut rights) = table.pairs(self, &left, &keys)?;
+        let RowLimit { skip, fetch } =
+            self.limit.unwrap_or(RowLimit { skip: 0, fetch: usize::MAX });
+        let mut count = |row: u32| {
+            let count = &mut counts[row as usize];
+            std::mem::replace(count, count.saturating_add(1)) as usize
+        };
+        if self.limit.is_some() {
+            let is_kept = |&(row, _): &(u32, u32)| {
+                count(row).checked_sub(skip).is_some_and(|nth| nth < fetch)
+            };
+            (lefts, rights) = lefts.into_iter().zip(rights).filter(is_kept).unzip();
+        } else if self.kind != JoinType::Inner {
+            lefts.iter().for_each(|&row| _ = count(row));
+        }
+        let mut matched: Vec<bool> = counts.iter().map(|&count| count as usize > skip).collect();
         if self.is_null_aware && facts.has_rows.load(Ordering::Relaxed) {
             let has_null = facts.has_null.load(Ordering::Relaxed);
             let nulls = keys.nulls();
@@ -253,9 +302,14 @@ impl Join {
             lefts = ready(flatten(cx.workers.run(then(lefts, cut))));
         }
         let shared = table.clone();
+        let leaves = node.inputs[0].all().into_iter().filter_map(|node| node.size);
+        let all_rows = leaves.map(|size| size.rows).max().unwrap_or(u64::MAX).max(1);
+        let query = cx.query;
         let joined = then(lefts, move |left: Batch<'a>| {
-            let matched = &mut vec![false; left.rows];
-            Ok(self.probe(&shared, left, matched, TablePosition::Last, &facts)?.0)
+            let rows = left.rows;
+            let joined = self.once(&shared, &facts, left)?;
+            self.report(&shared, rows, rows as f64 / all_rows as f64, query);
+            Ok(joined)
         });
         if !self.keeps_right() {
             return Ok(joined);
@@ -295,6 +349,9 @@ impl Join {
         let lefts = spool::numbered(node.inputs[0].scan(cx.with_batches(BatchSize::Large))?);
         let lefts = spool::partition_rows(lefts, |left| self.keys[0].read(left), count, 0, query)?;
 
+        let left_rows = (0..count).map(|bucket| lefts.size(bucket).0).sum();
+        let facts = Facts { left_rows, ..facts };
+
         let nulls_last = SortOptions::default().nulls_last();
         let sorter = Sorter::new(query, vec![(width, nulls_last), (width + 1, nulls_last)]);
         let join =
@@ -330,7 +387,7 @@ impl Join {
             limit = usize::MAX;
         }
         let pieces = rights.pieces(bucket, limit);
-        let mut matched = vec![false; lefts.size(bucket).0];
+        let mut matched = vec![0; lefts.size(bucket).0];
         let push = |batch: Batch<'_>, numbers: [ArrayRef; 2]| {
             sorter.push(batch_of([batch.record()?.columns(), &numbers].concat())?)
         };
@@ -362,6 +419,8 @@ impl Join {
                         batch,
                         [take(&numbers, &UInt32Array::from(lefts), None)?, right_numbers(&rights)?],
                     )?;
+                    let share = rows.len() as f64 / (facts.left_rows * pieces.len().max(1)) as f64;
+                    self.report(&table, rows.len(), share, query);
                     check_cancelled()?;
                 }
             }

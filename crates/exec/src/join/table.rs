@@ -2,19 +2,21 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::concat_batches;
 use thence_error::Result;
 use thence_files::output::MatchedRows;
-use thence_kernels::{KeyTable, NO_KEY};
+use thence_kernels::ranges::Wanted;
+use thence_kernels::{KeyTable, NO_KEY, RowsByKey};
 use thence_runtime::{Reservation, batch_bytes};
 
+use super::ranges::{IndexedRanges, LeftLookups};
 use super::versions::Ranked;
 use super::{Join, Pairs};
 use crate::batch::BatchColumn;
-use crate::{Batch, QueryContext};
+use crate::{Batch, Expression, QueryContext};
 
 /// Bytes for each right row, beyond the row itself.
 pub const INDEX_BYTES: usize = 40;
@@ -24,15 +26,27 @@ pub fn weight(batch: &RecordBatch) -> usize {
     batch_bytes(batch) + batch.num_rows() * INDEX_BYTES
 }
 
+/// With no more rows than this to a key, trying them all is as quick as an index.
+const FEW_ROWS: usize = 2;
+
+fn most(wanted: Wanted) -> usize {
+    match wanted {
+        Wanted::All => usize::MAX,
+        Wanted::First(count) => count,
+        Wanted::Any => 1,
+    }
+}
+
 /// The build side of a hash join: the right rows, indexed by key.
 pub struct JoinTable {
     pub matched_rows: Arc<MatchedRows>,
     keys: KeyTable,
-    /// Key `k` has the `rows` from `starts[k]` up to `starts[k + 1]`.
-    starts: Vec<u32>,
-    rows: Vec<u32>,
+    rows: RowsByKey,
     /// The most pairs that one left row can make.
     pub fan_out: usize,
+    ranges: Option<IndexedRanges>,
+    /// How many pairs have been listed since this was last read.
+    pub pairs_listed: AtomicU64,
     ranked: Option<Ranked>,
     /// Which rows have matched, if the join gives those that have not.
     matched: Vec<AtomicBool>,
@@ -53,26 +67,25 @@ impl JoinTable {
             .map(|versions| versions.rank(&right, ids.clone(), keys.count(), query))
             .transpose()?;
 
-        let mut starts = vec![0u32; keys.count() + 2];
-        let keyed = || (0u32..).zip(&ids).filter(|(_, id)| **id != NO_KEY);
-        keyed().for_each(|(_, &id)| starts[id as usize + 2] += 1);
-        let max_rows_per_key = starts.iter().max().map_or(0, |&count| count as usize);
-        (2..starts.len()).for_each(|key| starts[key] += starts[key - 1]);
-        // Filling a key's rows moves its cursor on to the next key's start.
-        let mut rows = vec![0; ids.len()];
-        for (row, &id) in keyed() {
-            rows[starts[id as usize + 1] as usize] = row;
-            starts[id as usize + 1] += 1;
-        }
-        let fan_out = if ranked.is_some() || join.needs_one_pair() { 1 } else { max_rows_per_key };
+        let rows = RowsByKey::new(&ids, keys.count());
+        let fan_out = match join.wanted_pairs() {
+            _ if ranked.is_some() => 1,
+            _ if join.condition.is_some() => rows.largest(),
+            wanted => rows.largest().min(most(wanted)),
+        };
+        let ranges = match join.ranges.as_ref().filter(|_| fan_out > FEW_ROWS) {
+            Some(condition) => condition.index(&right, &rows)?,
+            None => None,
+        };
         let matched =
             (0..if join.keeps_right() { ids.len() } else { 0 }).map(|_| false.into()).collect();
         Ok(Self {
             matched_rows: MatchedRows::new(right_rows.columns().to_vec(), ids.len()),
             keys,
-            starts,
             rows,
             fan_out,
+            ranges,
+            pairs_listed: 0.into(),
             ranked,
             matched,
             _memory: query.pool.resources.reservation().with_size(weight(&right_rows)),
@@ -83,9 +96,25 @@ impl JoinTable {
         if id == NO_KEY {
             return &[];
         }
-        let rows =
-            &self.rows[self.starts[id as usize] as usize..self.starts[id as usize + 1] as usize];
+        let rows = self.rows.of(id as usize);
         &rows[..rows.len().min(self.fan_out)]
+    }
+
+    /// Prepares to look a batch up in the range index, if it can be. Also returns the condition that
+    /// is left for the pairs, and which of the rows in range that needs.
+    fn lookups<'j>(
+        &self,
+        join: &'j Join,
+        left: &Batch<'_>,
+        ids: &[u32],
+    ) -> Result<Option<(LeftLookups<'_>, Option<&'j Expression>, Wanted)>> {
+        let Some((condition, indexed)) = join.ranges.as_ref().zip(self.ranges.as_ref()) else {
+            return Ok(None);
+        };
+        let wanted = if condition.rest.is_some() { Wanted::All } else { join.wanted_pairs() };
+        Ok(condition
+            .lookups(indexed, left, ids, wanted)?
+            .map(|lookups| (lookups, condition.rest.as_ref(), wanted)))
     }
 
     /// Cuts a left batch into runs of rows that make about `max_pairs` pairs or fewer.
@@ -97,8 +126,15 @@ impl JoinTable {
     ) -> Result<Vec<Range<usize>>> {
         let mut cuts = Vec::<Range<usize>>::new();
         let mut pairs = 0;
-        for (row, id) in self.keys.find(&join.keys[0].read(left)?).into_iter().enumerate() {
-            let more = self.candidates(id).len().max(1);
+        let ids = self.keys.find(&join.keys[0].read(left)?);
+        let mut lookups = self.lookups(join, left, &ids)?;
+        for (row, &id) in ids.iter().enumerate() {
+            let more = match &mut lookups {
+                Some((lookups, _, Wanted::All)) => lookups.find(row).len(),
+                Some((_, _, wanted)) => self.candidates(id).len().min(most(*wanted)),
+                None => self.candidates(id).len(),
+            };
+            let more = more.max(1);
             pairs += more;
             match cuts.last_mut() {
                 Some(cut) if pairs <= max_pairs => cut.end += 1,
@@ -119,13 +155,26 @@ impl JoinTable {
     ) -> Result<Pairs> {
         let ids = self.keys.find(ids);
         if let Some((versions, ranked)) = join.versions.as_ref().zip(self.ranked.as_ref()) {
-            return versions.choose(ranked, left, ids, |pairs| self.passes(join, left, pairs));
+            return versions.choose(ranked, left, ids, |pairs| {
+                self.passes(join, join.condition.as_ref(), left, pairs)
+            });
         }
         let mut pairs = (Vec::with_capacity(ids.len()), Vec::with_capacity(ids.len()));
-        for (row, &id) in (0..).zip(&ids) {
-            pairs.extend(self.candidates(id).iter().map(|&other| (row, other)));
+        let mut add = |row: usize, rights: &[u32]| {
+            for &right in rights {
+                pairs.0.push(row as u32);
+                pairs.1.push(right);
+            }
+        };
+        let mut condition = join.condition.as_ref();
+        if let Some((mut lookups, rest, _)) = self.lookups(join, left, &ids)? {
+            (0..ids.len()).for_each(|row| add(row, lookups.find(row)));
+            condition = rest;
+        } else {
+            ids.iter().enumerate().for_each(|(row, &id)| add(row, self.candidates(id)));
         }
-        if let Some(passes) = self.passes(join, left, &pairs)? {
+        self.pairs_listed.fetch_add(pairs.0.len() as u64, Ordering::Relaxed);
+        if let Some(passes) = self.passes(join, condition, left, &pairs)? {
             pairs = pairs
                 .0
                 .into_iter()
@@ -144,14 +193,15 @@ impl JoinTable {
         Ok(pairs)
     }
 
-    /// Which pairs meet the join's condition, if it has one.
+    /// Which pairs meet `condition`, if there is one.
     fn passes(
         &self,
         join: &Join,
+        condition: Option<&Expression>,
         left: &Batch<'_>,
         (lefts, rights): &Pairs,
     ) -> Result<Option<Vec<bool>>> {
-        let Some(condition) = &join.condition else { return Ok(None) };
+        let Some(condition) = condition else { return Ok(None) };
         let mut both = self.beside(
             join,
             left.clone(),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, UInt32Array};
+use arrow::array::{Array, ArrayRef, BooleanArray, Float64Array, Int64Array, UInt32Array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::{filter, take};
@@ -19,6 +19,7 @@ use thence_runtime::cancellation::check_cancelled;
 use super::frames::Sorted;
 use super::moving;
 use crate::accumulation::accumulator;
+use crate::expression::truths;
 
 pub enum Argument {
     Column(usize),
@@ -75,10 +76,7 @@ impl WindowCall {
 
     /// The rows that pass the call's `FILTER`, or `None` if it has none.
     fn passing(&self, sorted: &Sorted<'_>) -> Result<Option<BooleanBuffer>> {
-        let Some(filter) = &self.filter else { return Ok(None) };
-        let truths = exactly(&filter.array(sorted)?, &DataType::Boolean)?;
-        let (values, nulls) = truths.as_boolean().clone().into_parts();
-        Ok(Some(nulls.map_or(values.clone(), |nulls| &values & nulls.inner())))
+        self.filter.as_ref().map(|filter| truths(&filter.array(sorted)?)).transpose()
     }
 
     /// The rows that a function such as `lag` or `first_value` can choose from. `None` is all rows.

@@ -24,12 +24,13 @@ static LITERAL: LazyLock<Regex> = LazyLock::new(|| {
         r"(?<hidden>rhai_|__common_expr_\d+)",
         r"(?<mark>(?:identity|summable)\()",
     ];
-    Regex::new(&format!(r"\b(?:{})", forms.join("|"))).expect("the pattern is valid")
+    Regex::new(&format!(r"(?<step>__step_\d+)|\b(?:{})", forms.join("|")))
+        .expect("the pattern is valid")
 });
 
 /// The groups of [`LITERAL`] that always become the same word.
-const WORDS: [(&str, &str); 4] =
-    [("null", "NULL"), ("unnest", "unnest"), ("hidden", ""), ("mark", "(")];
+const WORDS: [(&str, &str); 5] =
+    [("null", "NULL"), ("unnest", "unnest"), ("hidden", ""), ("step", ""), ("mark", "(")];
 
 const DAY: i64 = 86_400_000_000_000;
 

@@ -214,6 +214,12 @@ impl StreamPlanner<'_> {
                     })
                 } else if let Some(join) = logical::extension::<logical::AsOf>(plan) {
                     self.asof(plan, join)
+                } else if logical::extension::<logical::RangeJoin>(plan).is_some() {
+                    self.at_the_end(
+                        plan,
+                        "a subquery over a range of rows",
+                        "run it with thence sql",
+                    )
                 } else {
                     self.at_the_end(
                         plan,

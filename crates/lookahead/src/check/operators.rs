@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use datafusion_expr::{Distinct, LogicalPlan, SortExpr};
+use datafusion_expr::{Distinct, LogicalPlan, Operator, SortExpr};
 use thence_functions::types::is_zoned;
 use thence_join::Wait;
 use thence_kernels::Zone;
 use thence_kernels::calendar::Date;
 use thence_plan::logical;
 use thence_plan::logical::wide::ColumnIndex;
-use thence_plan::logical::{AsOf, KnownTimes, Positional, Site, What};
+use thence_plan::logical::{AsKnown, AsOf, KnownTimes, Positional, Site, What};
 use thence_plan::source::{Source, TimeDomain};
 
 use super::Prover;
@@ -137,6 +137,8 @@ impl Prover<'_> {
                     self.site(site)
                 } else if let Some(join) = logical::extension::<AsOf>(plan) {
                     self.asof(join)
+                } else if let Some(snapshot) = logical::extension::<AsKnown>(plan) {
+                    self.as_known(snapshot)
                 } else if let Some(watermarked) = logical::extension::<logical::Watermarked>(plan) {
                     // The watermark depends on the earlier rows of the input, whenever those were
                     // known.
@@ -216,6 +218,30 @@ impl Prover<'_> {
             Some(source),
             self.step(StepKind::Source(source), None),
         )
+    }
+
+    /// The rule for a snapshot. A row is in it if it is usable by the snapshot's time, and no other
+    /// row with its identity that is usable by then has ended it.
+    fn as_known(&mut self, snapshot: &AsKnown) -> SymbolicRelation {
+        let mut input = self.relation(&snapshot.input);
+        let row = RowScope { schema: snapshot.input.schema(), columns: &input.columns };
+        let operands = [&snapshot.usable, snapshot.written_time()];
+        let mut needs = self.compared(operands, Operator::LtEq, row, &mut input.facts);
+        let identity = self.values(&snapshot.identity, row);
+        let read = [&snapshot.known]
+            .into_iter()
+            .chain(&snapshot.ends_earlier)
+            .chain(&snapshot.is_deletion);
+        needs = needs.with(&needs_of(&identity)).with(&needs_of(&self.values(read, row)));
+        input.rows.add(&needs);
+        if snapshot.ends_earlier.is_some() {
+            let shared = self.shared(identity.iter().map(|value| value.point.term));
+            let step = self.step(StepKind::Snapshot, None);
+            let seen = SeenRows { facts: &input.facts, shared: &shared };
+            let others = self.gather(&input.rows.clone().with(&input.order), seen, step);
+            input.rows.add(&others);
+        }
+        input
     }
 
     pub(super) fn sort(

@@ -228,8 +228,8 @@ impl ProofStep {
                 "if it does, register it with pure=True; if not, test the query with audit".into(),
             ),
             StepKind::Snapshot => (
-                format!("a snapshot at one fixed time has {later}"),
-                format!("ASOF JOIN {name} takes each row's own time; or keep only rows with {time} at or after the snapshot's").into(),
+                format!("this snapshot can have {later}"),
+                format!("take it at each row's own time, with FOR SYSTEM_TIME AS OF {time}; or keep only rows with {time} at or after the snapshot's").into(),
             ),
             StepKind::Join => (
                 format!("this join can match {later}"),

@@ -25,8 +25,14 @@ pub(crate) fn parse_command(tokens: &[TokenWithSpan]) -> Result<Command> {
         other => parser.expected("the end of the statement", other),
     });
     let command = command.map_err(|error| syntax_error(error, tokens))?;
-    let described = if let Command::Describe(query) = &command { Some(&**query) } else { None };
-    command.planned().or(described).map(size::check_depth).transpose()?;
+    let other = match &command {
+        Command::Describe(query) => Some(&**query),
+        Command::CreateFunction { function, .. } if let Body::Table(query) = &function.body => {
+            Some(&**query)
+        }
+        _ => None,
+    };
+    command.planned().or(other).map(size::check_depth).transpose()?;
     Ok(command)
 }
 
@@ -226,6 +232,11 @@ fn function(parser: &mut Parser) -> ParseResult<Function> {
     };
     let parameters = parser.parse_comma_separated0(parameter, Token::RParen)?;
     parser.expect_token(&Token::RParen)?;
+
+    if eat(parser, "AS TABLE") {
+        let query = parser.parse_query()?;
+        return Ok(Function { parameters, returns: None, body: Body::Table(query) });
+    }
 
     let mut returns = None;
     let mut body = None;

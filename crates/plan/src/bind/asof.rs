@@ -19,16 +19,7 @@ use super::Binder;
 use super::declarations::{Declarations, Implied, Time};
 use super::from::Pair;
 use super::scope::Scope;
-use crate::logical::{AsOf, KeyPair};
-
-/// Which of the join's inputs an expression refers to.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum SidesRead {
-    Neither,
-    Left,
-    Right,
-    Both,
-}
+use crate::logical::{AsOf, KeyPair, SidesRead};
 
 /// A condition that compares an expression of the left side with one of the right.
 enum Across {
@@ -47,14 +38,7 @@ fn conjuncts(condition: ast::Expr) -> Vec<ast::Expr> {
 }
 
 fn sides(expr: &Expr, pair: &Pair) -> SidesRead {
-    let columns = expr.column_refs();
-    let uses = |scope: &Scope| columns.iter().any(|column| scope.schema().has_column(column));
-    match (uses(&pair.left), uses(&pair.right)) {
-        (false, false) => SidesRead::Neither,
-        (true, false) => SidesRead::Left,
-        (false, true) => SidesRead::Right,
-        (true, true) => SidesRead::Both,
-    }
+    SidesRead::by(expr, pair.left.schema())
 }
 
 impl Binder<'_> {
@@ -173,7 +157,7 @@ impl Binder<'_> {
         let both = pair.left.schema().join(right.schema()).map_df_err()?;
         check_times(&at, &known, events.first(), terms, &both).point(span)?;
         if direction == Direction::Backward && !self.state.environment.inputs.is_live() {
-            at = declarations.earliest(at)?;
+            at = super::declarations::earliest(&pair.left.plan, at)?;
         }
 
         let has_grown = both.fields().len() > pair.both.schema().fields().len();

@@ -115,18 +115,6 @@ impl Declarations {
         }
     }
 
-    /// Returns the kind of time that the left side has. `known` is the type of the right time.
-    fn left_clock(&self, at: &Expr, known: &DataType) -> Result<TimeDomain> {
-        let left = &self.scopes[0].plan;
-        let source = routes_to_known(left, at).first().map(|route| route.declared);
-        let zone = source.or(self.lineages[0].declared(0)).and_then(|declared| declared.zone);
-        let mut clock = TimeDomain::new(at.get_type(left.schema()).map_df_err()?, zone);
-        clock.is_days = days::is_days(left, at);
-        clock.is_present =
-            is_zoned(&clock.data_type) && !is_zoned(known) && days::is_present(left, at);
-        Ok(clock)
-    }
-
     /// Works out when the right rows are usable, and the event and deletions that their source
     /// declares. An event that `latest_by` names takes the place of the declared one.
     pub fn implied(&self, time: &Time, latest_by: Option<&Clause>) -> Result<Implied> {
@@ -134,7 +122,7 @@ impl Declarations {
         let known = &time.known;
         let routes = routes_to_known(right, known);
         let mut times = KnownTimes::new(known.get_type(right.schema()).map_df_err()?);
-        let clock = self.left_clock(&time.at, &times.data_type)?;
+        let clock = time_domain(&self.scopes[0].plan, &time.at, &times.data_type)?;
         let is_backward = time.direction == Direction::Backward;
         let file_columns = days::file_columns(right, known);
         let has_dates =
@@ -178,7 +166,7 @@ impl Declarations {
             event: is_backward
                 && latest_by.is_none()
                 && routes.iter().any(|route| route.declared.event.is_some()),
-            deletions: routes.iter().any(|route| route.declared.deleted.is_some()),
+            deletions: routes.iter().any(|route| route.declared.withdraws()),
         };
         let mut implied = Implied {
             right: right.clone(),
@@ -203,21 +191,6 @@ impl Declarations {
             implied.right = source::waited_for(implied.right, known)?;
         }
         Ok(implied)
-    }
-
-    /// Returns the left time as the join reads it. See [`source::start_of_stored_days`].
-    pub fn earliest(&self, at: Expr) -> Result<Expr> {
-        let left = &self.scopes[0].plan;
-        let [(rows, Expr::Column(column))] = &resolved(left, &at)[..] else { return Ok(at) };
-        Ok(match declared_source(rows) {
-            Some((source, Declared { known, delay: None, zone, .. }))
-                if source.request.table.is_some() && *known == column.name =>
-            {
-                let data_type = at.get_type(left.schema()).map_df_err()?;
-                crate::placement::start_of_stored_days(at, &data_type, *zone)
-            }
-            _ => at,
-        })
     }
 
     /// Returns a notice if nothing keeps the join from taking rows of a declared source too early.
@@ -247,6 +220,33 @@ impl Declarations {
             declared.known,
         ))
     }
+}
+
+/// Returns the kind of time that `at` is in the rows of `left`. `known` is the type of the times that
+/// it is compared with.
+pub(super) fn time_domain(left: &LogicalPlan, at: &Expr, known: &DataType) -> Result<TimeDomain> {
+    let zone = match routes_to_known(left, at).first() {
+        Some(route) => route.declared.zone,
+        None => Lineage::of(left).declared(0).and_then(|declared| declared.zone),
+    };
+    let mut clock = TimeDomain::new(at.get_type(left.schema()).map_df_err()?, zone);
+    clock.is_days = days::is_days(left, at);
+    clock.is_present = is_zoned(&clock.data_type) && !is_zoned(known) && days::is_present(left, at);
+    Ok(clock)
+}
+
+/// Returns a left row's time as a join reads it. See [`crate::placement::start_of_stored_days`].
+pub(super) fn earliest(left: &LogicalPlan, at: Expr) -> Result<Expr> {
+    let [(rows, Expr::Column(column))] = &resolved(left, &at)[..] else { return Ok(at) };
+    Ok(match declared_source(rows) {
+        Some((source, Declared { known, delay: None, zone, .. }))
+            if source.request.table.is_some() && *known == column.name =>
+        {
+            let data_type = at.get_type(left.schema()).map_df_err()?;
+            crate::placement::start_of_stored_days(at, &data_type, *zone)
+        }
+        _ => at,
+    })
 }
 
 /// Whether a plan reads some source that declares its times or that it is static, and no other

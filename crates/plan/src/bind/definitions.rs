@@ -1,22 +1,26 @@
-//! Binds `CREATE FUNCTION`. Every function becomes a macro. For a Rhai script, the macro casts the
+//! Binds `CREATE FUNCTION`. Every function becomes a macro or a table macro. For a Rhai script, the macro casts the
 //! arguments and calls the compiled script.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use crate::definitions::Definitions;
 use arrow::datatypes::DataType;
-use sqlparser::ast::{Expr, Ident, Select, SelectItem, SetExpr, visit_expressions_mut};
+use sqlparser::ast::{
+    Expr, FunctionArg, Ident, Select, SelectItem, SetExpr, TableFactor, TableFunctionArgs,
+    visit_expressions_mut,
+};
 use thence_error::{ErrorKind, Result, query_error};
 use thence_files::input::fold_name;
-use thence_parser::{Body, Function, Macro, Point, terms};
+use thence_parser::{Body, Function, Macro, Point, ScriptText, terms};
 
 use super::BindEnvironment;
+use crate::definitions::{Definitions, TableMacro};
 
 /// Adds a function to the catalog, without checking that a call of it can be planned.
 pub fn add_function(
     name: &Ident,
     function: &Function,
+    text: &Arc<ScriptText>,
     definitions: &mut Definitions,
 ) -> Result<()> {
     let folded = fold_name(&name.value);
@@ -34,6 +38,16 @@ pub fn add_function(
             .point(name.span));
     }
     let mut body = match &function.body {
+        Body::Table(query) => {
+            let types = function.parameters.iter().map(|(_, data_type)| data_type.clone());
+            let parameters = parameters.into_iter().zip(types).collect();
+            let definition =
+                TableMacro { parameters, query: (**query).clone(), text: text.clone() };
+            definitions.macros.remove(&folded);
+            definitions.foreign.remove(&folded);
+            definitions.table_macros.insert(folded, Arc::new(definition));
+            return Ok(());
+        }
         Body::Sql(body) => (**body).clone(),
         Body::Rhai { script, takes_nulls } => {
             let returns = function.returns.clone().expect("the parser asked for it");
@@ -60,19 +74,39 @@ pub fn add_function(
     });
     let body = function.returns.iter().cloned().fold(body, terms::cast);
     definitions.foreign.remove(&folded);
+    definitions.table_macros.remove(&folded);
     definitions.macros.insert(folded, Arc::new(Macro { parameters, body }));
     Ok(())
 }
 
 /// Checks a definition by planning a trial call, with nulls as its arguments.
 pub fn define(name: &Ident, function: &Function, mut environment: BindEnvironment) -> Result<()> {
-    add_function(name, function, &mut environment.definitions)?;
+    add_function(name, function, &environment.text, &mut environment.definitions)?;
+    if let Body::Table(_) = function.body {
+        return try_table_macro(name, function, &environment);
+    }
     let trial = terms::call(name.clone(), function.parameters.iter().map(|_| terms::null()));
 
     // If a parameter has no type, only the names in the body can be checked now.
     let is_typed = function.parameters.iter().all(|(_, data_type)| data_type.is_some());
     match type_of(trial, &environment) {
         Err(error) if is_typed || error.kind != ErrorKind::Query => Err(error.point(name.span)),
+        _ => Ok(()),
+    }
+}
+
+/// Fails if a table macro names something that does not exist. Its arguments may be paths, counts
+/// or times, so any other error of a trial call may be the fault of the nulls.
+fn try_table_macro(name: &Ident, function: &Function, environment: &BindEnvironment) -> Result<()> {
+    let nulls = function.parameters.iter().map(|_| FunctionArg::Unnamed(terms::null().into()));
+    let mut trial = terms::table(name.clone());
+    if let TableFactor::Table { args, .. } = &mut trial {
+        *args = Some(TableFunctionArgs { args: nulls.collect(), settings: None });
+    }
+    match super::written(&terms::query(terms::all_of(trial)), environment) {
+        Err(error) if matches!(error.kind, ErrorKind::Column | ErrorKind::Limit) => {
+            Err(error.point(name.span))
+        }
         _ => Ok(()),
     }
 }

@@ -8,7 +8,7 @@ use datafusion_expr::{Expr, LogicalPlan};
 use thence_error::Result;
 use thence_files::input::Frame;
 use thence_functions::Caller;
-use thence_join::{Midnights, Timing};
+use thence_join::{Midnights, Side, Timing};
 use thence_parser::ScriptText;
 use thence_runtime::Pool;
 
@@ -25,11 +25,12 @@ pub trait Evaluator: Send + Sync {
     /// Returns the one value of a plan, or null if it has no row.
     fn scalar(&self, plan: &LogicalPlan) -> Result<ScalarValue>;
 
-    /// Feeds the `known` times of `rows` to `midnights`, until one has a time of day.
-    fn watch_known(
+    /// Feeds one side's times to `midnights`, until a known time has a time of day.
+    fn watch_times(
         &self,
         rows: &LogicalPlan,
-        known: &Expr,
+        time: &Expr,
+        side: Side,
         timing: &Timing,
         midnights: &Midnights,
     ) -> Result<()>;

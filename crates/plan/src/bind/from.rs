@@ -6,10 +6,9 @@ use std::sync::atomic::Ordering;
 use datafusion_common::TableReference;
 use datafusion_common::tree_node::TreeNodeRecursion;
 use datafusion_expr::{JoinType, LogicalPlan, LogicalPlanBuilder};
-use sqlparser::ast;
 use sqlparser::ast::{
-    BinaryOperator, Expr, Ident, JoinConstraint, JoinOperator, ObjectName, Select, SelectItem,
-    Spanned, TableAlias, TableFactor, TableWithJoins,
+    BinaryOperator, Expr, Ident, JoinConstraint, ObjectName, Select, SelectItem, Spanned,
+    TableAlias, TableWithJoins,
 };
 use thence_error::{Result, query_error};
 use thence_functions::MapDataFusionError;
@@ -21,10 +20,9 @@ use thence_parser::{Point, terms};
 
 use super::Binder;
 use super::nodes::renamed;
-use super::query::wrap;
 use super::scope::{Named, Scope};
 use crate::file_table::distinct_names;
-use crate::logical::{Positional, What};
+use crate::logical::{Positional, What, is_lateral};
 
 fn join_type(kind: JoinKind) -> JoinType {
     match kind {
@@ -120,6 +118,13 @@ impl Binder<'_> {
         for JoinClause { method, kind, right, constraint, span, quoted } in chain.joins {
             let kind = join_type(kind);
             let sides = [left.clone(), self.relation(right, Some(&left))?];
+            if !matches!(method, JoinMethod::Condition) && is_lateral(&sides[1].plan) {
+                return Err(query_error(
+                    "the right side of this join cannot depend on the left row",
+                )
+                .help("write JOIN; an ASOF JOIN of the source itself already takes each row's time")
+                .point(span));
+            }
             left = match method {
                 JoinMethod::Condition => {
                     self.join(Pair::new(sides, kind, constraint)?, kind).point(span)?
@@ -168,23 +173,22 @@ impl Binder<'_> {
             (Relation::Named { name: given, arguments, snapshots }, _) => {
                 let given = dotted(&given);
                 let found = match arguments {
-                    Some(arguments) => self.table_function(&given, arguments),
+                    Some(arguments) => match self.table_macro(&given) {
+                        Some(definition) => self
+                            .call_table_macro(&given, &definition, arguments, earlier)
+                            .map(|plan| (plan, given.value.clone())),
+                        None => self.table_function(&given, arguments),
+                    },
                     None => self.table(&given),
                 };
                 let (mut plan, default_alias) = found.point(given.span)?;
                 for SnapshotTime { time, span } in snapshots {
-                    plan = self.snapshot(plan, &time, span).point(span)?;
+                    plan = self.snapshot(plan, &time, earlier, span).point(span)?;
                 }
                 name = default_alias;
                 plan
             }
-            (Relation::Lateral(mut subquery), Some(left)) => {
-                wrap(&mut subquery)?;
-                self.lateral(
-                    TableFactor::Derived { lateral: true, subquery, alias: None, sample: None },
-                    left,
-                )?
-            }
+            (Relation::Lateral(subquery), Some(left)) => self.lateral(*subquery, left)?,
             (Relation::Subquery(subquery) | Relation::Lateral(subquery), _) => {
                 self.subquery(*subquery)?
             }
@@ -218,24 +222,6 @@ impl Binder<'_> {
         self.count_relation()?;
         check_leaves(&plan)?;
         aliased(plan, name, alias, earlier).map(Scope::of)
-    }
-
-    /// Plans a lateral subquery as the right input of a cross join, since DataFusion lets a
-    /// subquery see the relations to its left only in a join that it plans.
-    fn lateral(&mut self, relation: TableFactor, left: &Arc<Scope>) -> Result<LogicalPlan> {
-        let join = ast::Join {
-            relation,
-            global: false,
-            join_operator: JoinOperator::CrossJoin(JoinConstraint::None),
-        };
-        let table_with_joins = Box::new(TableWithJoins {
-            relation: self.planned(left.plan.clone()),
-            joins: vec![join],
-        });
-        let joined = self.within(left, |context| {
-            context.plan(TableFactor::NestedJoin { table_with_joins, alias: None })
-        })?;
-        Ok(joined.inputs()[1].clone())
     }
 
     /// Counts a relation against the limit. A view is planned each time it is used, so views of

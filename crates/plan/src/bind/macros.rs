@@ -60,6 +60,9 @@ impl Resolver<'_> {
                 &name,
                 user_functions.chain(thence_functions::names().map(|name| name as &str)),
             ) {
+                _ if self.definitions.table_macros.contains_key(&name) => {
+                    format!("{name} is a table macro, so call it in FROM")
+                }
                 _ if name == "nearest" => {
                     "nearest(l.t, r.t) is a condition of an ASOF JOIN".to_owned()
                 }
@@ -169,12 +172,14 @@ impl Resolver<'_> {
             self.added += 1;
             if self.added > EXPANSION { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
-        counted.continue_value().ok_or_else(|| {
-            Error::new(
-                ErrorKind::Limit,
-                format!("macros and aliases expand to more than {EXPANSION} terms"),
-            )
-            .help("compute it in steps, with WITH")
-        })
+        counted.continue_value().ok_or_else(too_many_terms)
     }
+}
+
+pub(super) fn too_many_terms() -> Error {
+    Error::new(
+        ErrorKind::Limit,
+        format!("macros and aliases expand to more than {EXPANSION} terms"),
+    )
+    .help("compute it in steps, with WITH")
 }

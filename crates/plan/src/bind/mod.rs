@@ -30,10 +30,12 @@ mod scope;
 mod select;
 mod shadowing;
 mod sites;
+mod snapshots;
 mod sources;
 mod stored;
 mod stored_definitions;
 mod streaming;
+mod table_macros;
 mod tables;
 mod watermarks;
 mod wide;
@@ -84,7 +86,7 @@ struct BinderState {
     /// The scopes of the queries around the current one, innermost last.
     scopes: Mutex<Vec<Arc<Scope>>>,
     planned: Mutex<Vec<LogicalPlan>>,
-    /// The views being planned, innermost last.
+    /// The views and the table macros being planned, innermost last.
     views: Mutex<Vec<String>>,
     /// The script of the innermost view, or of the statement.
     text: Mutex<Arc<ScriptText>>,

@@ -1,10 +1,14 @@
 //! Whole queries: `WITH`, `VALUES` and the set operations.
 
+use std::sync::Arc;
+
 use datafusion_common::{Column, ScalarValue};
 use datafusion_expr::{Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, lit};
 use datafusion_functions_window::row_number::row_number;
+use sqlparser::ast;
 use sqlparser::ast::{
-    Fetch, LimitClause, OrderBy, Query, SetExpr, SetOperator, SetQuantifier, Spanned, Values,
+    Fetch, JoinConstraint, JoinOperator, LimitClause, OrderBy, Query, SetExpr, SetOperator,
+    SetQuantifier, Spanned, TableFactor, TableWithJoins, Values,
 };
 use sqlparser::tokenizer::Span;
 use thence_error::{Result, query_error};
@@ -107,6 +111,31 @@ impl Binder<'_> {
         wrap(&mut query)?;
         hiding::allow_hiding(&mut query);
         self.context.plan(terms::derived(query, None)).and_then(hiding::restored).map_df_err()
+    }
+
+    /// Plans a lateral subquery as the right input of a cross join, since DataFusion lets a
+    /// subquery see the relations to its left only in a join that it plans.
+    pub fn lateral(&mut self, mut query: Query, left: &Arc<Scope>) -> Result<LogicalPlan> {
+        wrap(&mut query)?;
+        let relation = TableFactor::Derived {
+            lateral: true,
+            subquery: query.into(),
+            alias: None,
+            sample: None,
+        };
+        let join = ast::Join {
+            relation,
+            global: false,
+            join_operator: JoinOperator::CrossJoin(JoinConstraint::None),
+        };
+        let table_with_joins = Box::new(TableWithJoins {
+            relation: self.planned(left.plan.clone()),
+            joins: vec![join],
+        });
+        let joined = self.within(left, |context| {
+            context.plan(TableFactor::NestedJoin { table_with_joins, alias: None })
+        })?;
+        Ok(joined.inputs()[1].clone())
     }
 
     fn values(&mut self, mut values: Values) -> Result<LogicalPlan> {

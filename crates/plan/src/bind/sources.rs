@@ -1,28 +1,25 @@
-//! Declared sources: `CREATE SOURCE`, their rows, and `FOR SYSTEM_TIME AS OF`.
+//! Declared sources: `CREATE SOURCE`, and their rows.
 
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use datafusion_common::ScalarValue;
 use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
 use sqlparser::ast;
-use sqlparser::ast::{Ident, Select, Spanned};
-use thence_error::{Error, ErrorKind, Result, query_error};
+use sqlparser::ast::{Ident, Spanned};
+use thence_error::{Error, Result, query_error};
 use thence_files::input::{Format, fold_name};
-use thence_files::text::{Form, parse_time};
-use thence_functions::types::{TIMESTAMP, is_calendar, is_text, is_zoned};
+use thence_functions::types::{TIMESTAMP, is_calendar, is_text};
 use thence_functions::{MapDataFusionError, types};
-use thence_join::{Midnights, Terms, TickWidth, Timing};
+use thence_join::{Terms, TickWidth, Timing};
 use thence_parser::{Point, terms};
 
-use super::scope::Scope;
-use super::{Binder, days};
-use crate::file_table::{FileTable, Request};
+use super::Binder;
+use crate::file_table::Request;
 use crate::logical::{Site, Watermarked, What};
-use crate::source;
 use crate::source::{Declared, KnownTimes, Source, TimeDomain, column};
 
-const OPTIONS: &str = "key, known, event, delay, timezone, deleted, max_diff, static and format";
+const OPTIONS: &str =
+    "key, known, event, id, append_only, delay, timezone, deleted, max_diff, static and format";
 
 impl Binder<'_> {
     /// Binds `CREATE SOURCE`. `from` is a path or a call of a reader.
@@ -76,6 +73,10 @@ impl Binder<'_> {
                     "known" => declared.known = self.name(value)?,
                     "event" => declared.event = Some(self.name(value)?),
                     "deleted" => declared.deleted = Some(self.name(value)?),
+                    "id" => declared.id = self.names(value)?,
+                    "append_only" => {
+                        declared.is_append_only = self.either(&folded, value, ["false", "true"])?
+                    }
                     "delay" => declared.delay = Some(self.duration(value)?),
                     "timezone" => {
                         let zone = self.text(value.clone())?.parse();
@@ -124,10 +125,11 @@ impl Binder<'_> {
             set().point(span)?;
         }
 
-        let Declared { known, event, deleted, delay, zone, max_diff, .. } = &declared;
+        let Declared { known, event, delay, zone, max_diff, .. } = &declared;
         let has_times = !known.is_empty()
             || event.is_some()
-            || deleted.is_some()
+            || declared.withdraws()
+            || declared.is_append_only
             || delay.is_some()
             || zone.is_some()
             || max_diff.is_some();
@@ -182,11 +184,11 @@ impl Binder<'_> {
         mut request: Request,
         mut times: Option<Declared>,
     ) -> Result<Source> {
-        if let Some(Declared { known, event, deleted, zone, .. }) = &times {
+        if let Some(Declared { known, event, deleted, id, zone, .. }) = &times {
             request
                 .options
                 .expected
-                .extend([known].into_iter().chain(event).chain(deleted).cloned());
+                .extend([known].into_iter().chain(event).chain(deleted).chain(id).cloned());
             request.known = Some(known.clone());
             request.zone = *zone;
         }
@@ -205,8 +207,8 @@ impl Binder<'_> {
             column(&plan, name).map_err(in_file)?;
         }
         if let Some(declared) = &mut times {
-            let Declared { key, known, event, deleted, .. } = declared;
-            for name in key.iter_mut().chain([known]).chain(event).chain(deleted) {
+            let Declared { key, known, event, deleted, id, .. } = declared;
+            for name in key.iter_mut().chain([known]).chain(event).chain(deleted).chain(id) {
                 *name = column(&plan, name)?.0.qualified_name().1;
             }
             check_types(&plan, declared)?;
@@ -251,130 +253,9 @@ impl Binder<'_> {
         };
         Ok(Site::plan(plan, what, self.quote(span)))
     }
-
-    /// Plans `FOR SYSTEM_TIME AS OF`: the rows that were usable at `time`, less those that a later
-    /// version or a deletion had replaced.
-    pub fn snapshot(
-        &mut self,
-        mut plan: LogicalPlan,
-        time: &ast::Expr,
-        span: sqlparser::tokenizer::Span,
-    ) -> Result<LogicalPlan> {
-        let source = match Site::of(&plan).map(|site| &site.mark.what) {
-            Some(What::Source(source)) => source.clone(),
-            _ => {
-                let help =
-                    "declare it with CREATE SOURCE, and take the snapshot inside any view or WITH";
-                return Err(query_error("FOR SYSTEM_TIME needs a declared source").help(help));
-            }
-        };
-        let at = self.moment(time)?;
-        let Some(declared @ Declared { key, known, event, deleted, .. }) = &source.times else {
-            return Ok(plan);
-        };
-        let mut clock = TimeDomain::new(at.data_type(), None);
-        let column = column(&plan, known)?.0;
-        let times = KnownTimes::of(&plan, declared);
-        if is_zoned(&clock.data_type) && !is_zoned(&times.data_type) {
-            let scope = Scope::empty()?;
-            clock.is_present =
-                days::is_present(&scope.plan, &self.expression(time.clone(), &scope)?);
-        }
-        declared.check_comparable(&source.name, &times, &clock)?;
-        let is_usable = declared.usable(column.clone(), &times, &clock)?.lt_eq(lit(at.clone()));
-        if !clock.is_days && declared.delay.is_none() {
-            plan = source::waited_for(plan, FileTable::known)?;
-        }
-        let usable = filtered(plan.clone(), is_usable)?;
-        let terms = Terms { wait: declared.wait(&times, &clock), ..Terms::default() };
-        let timing =
-            Timing::declared(&clock.data_type, &times.data_type, None, terms, TickWidth::Wide)?;
-        // The first scan nearly always ends at the first row. The second looks at the snapshot's
-        // day.
-        if self.may_be_days(&plan, &column, &timing, &at)?
-            && self.may_be_days(&usable, &column, &timing, &at)?
-        {
-            let known = format!("{}.{known}", source.name);
-            let error = Error::new(ErrorKind::Usage, Midnights::complaint(&known, "the snapshot"));
-            return Err(error.help(
-                "if they are dates, declare delay = '1d' to use each once its day has ended; \
-                 if the rows were known at midnight, declare delay = '0s'",
-            ));
-        }
-
-        let quoted = |name: &String| Ident::with_quote('"', name).to_string();
-        let over = |event: Option<&String>| {
-            let subject: Vec<String> = key.iter().chain(event).map(quoted).collect();
-            let partition = if subject.is_empty() {
-                String::new()
-            } else {
-                format!("PARTITION BY {}", subject.join(", "))
-            };
-            format!("{partition} ORDER BY {}", quoted(known))
-        };
-        let mut tests = Vec::new();
-        // With no event, each row is a fact of its own, even beside another of the same instant.
-        if event.is_some() {
-            tests.push(format!("lead(1) OVER ({}) IS NULL", over(event.as_ref())));
-        }
-        if let Some(deleted) = deleted {
-            tests.push(format!(
-                "count(nullif(CAST({} AS BOOLEAN), false)) OVER ({} ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING) = 0",
-                quoted(deleted),
-                over(event.as_ref()),
-            ));
-        }
-        let qualify = (!tests.is_empty()).then(|| terms::expr(&tests.join(" AND ")));
-        let plan = self.select(Select { qualify, ..terms::star() }, &Scope::of(usable), None)?;
-        Ok(Site::plan(plan, What::Snapshot, self.quote(span.union(&time.span()))))
-    }
-
-    /// Whether the known times of `rows` are all midnights, and `at` is a time of day among them.
-    fn may_be_days(
-        &self,
-        rows: &LogicalPlan,
-        known: &Expr,
-        timing: &Timing,
-        at: &ScalarValue,
-    ) -> Result<bool> {
-        let environment = &self.state.environment;
-        if !timing.may_be_days || environment.cut.is_some() || environment.inputs.is_live() {
-            return Ok(false);
-        }
-        let (at, _) =
-            timing.at.ticks::<i128>(&at.to_array().map_df_err()?, 0, &|fault| fault.error)?;
-        let midnights = Midnights::default();
-        midnights.see_at(&timing.at, &at, None);
-        if midnights.has_times_of_day() {
-            environment.evaluator.watch_known(rows, known, timing, &midnights)?;
-        }
-        Ok(midnights.is_ambiguous())
-    }
-
-    /// Evaluates a constant time, which may be written as text.
-    pub fn moment(&mut self, time: &ast::Expr) -> Result<ScalarValue> {
-        let mut value = self.constant(time.clone()).map_err(|error| match error.kind {
-            ErrorKind::Column => query_error("the time must be a constant")
-                .help("for each row's own time, write an ASOF JOIN"),
-            _ => error,
-        })?;
-        if let Some(Some(text)) = value.try_as_str() {
-            let named = match parse_time(text, None).map(|moment| moment.form) {
-                Ok(Form::Date) => "DATE",
-                Ok(Form::Instant) => "TIMESTAMPTZ",
-                _ => "TIMESTAMP",
-            };
-            value =
-                self.constant(terms::cast(time.clone(), terms::data_type(named).expect("a type")))?;
-        }
-        if value.is_null() {
-            return Err(query_error("the time is null").help("give one, as in DATE '2024-05-15'"));
-        }
-        Ok(value)
-    }
 }
 
-fn filtered(plan: LogicalPlan, test: Expr) -> Result<LogicalPlan> {
+pub(super) fn filtered(plan: LogicalPlan, test: Expr) -> Result<LogicalPlan> {
     LogicalPlanBuilder::from(plan).filter(test).and_then(LogicalPlanBuilder::build).map_df_err()
 }
 
@@ -388,6 +269,12 @@ pub fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
     let is_time = |data_type: &DataType| {
         is_calendar(data_type) || data_type.is_numeric() || data_type.is_null()
     };
+    if declared.is_append_only && !declared.id.is_empty() {
+        return Err(query_error(
+            "id says which rows replace others, and append_only says that none does",
+        )
+        .help("leave out one of the two"));
+    }
     let known = column(plan, &declared.known)?.1;
     if !is_time(&known) {
         return refuse(

@@ -61,7 +61,7 @@ impl Stored {
                     );
                 }
                 Command::CreateFunction { name, function, .. } => {
-                    super::add_function(name, function, &mut definitions)?
+                    super::add_function(name, function, &statement.text, &mut definitions)?
                 }
                 _ => {}
             }

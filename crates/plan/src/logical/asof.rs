@@ -76,10 +76,7 @@ impl AsOf {
 
     /// The left time as the query has it, which is never before the one that the join reads.
     pub fn written_at(&self) -> &Expr {
-        match &self.at {
-            Expr::ScalarFunction(call) if call.name() == super::DAY_START => &call.args[0],
-            at => at,
-        }
+        super::as_written(&self.at)
     }
 
     fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {

@@ -26,6 +26,7 @@ pub fn carrying(
     }
     let is_ours = Site::of(plan).is_some()
         || extension::<AsOf>(plan).is_some()
+        || extension::<super::AsKnown>(plan).is_some()
         || extension::<Triggered>(plan).is_some();
     if !is_ours
         && !matches!(

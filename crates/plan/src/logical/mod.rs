@@ -1,23 +1,29 @@
 //! Logical plans: our own nodes, and those of DataFusion's rules that are safe to run.
 
+mod as_known;
 mod asof;
 mod cancellable;
 mod carrying;
 mod coercion;
 mod comparisons;
+mod conditions;
+mod corrections;
 mod dependent;
 mod derived;
 mod frames;
 mod lineage;
 mod membership;
+mod names;
 mod positional;
 pub mod provenance;
 mod pruning;
 mod pushdown;
+mod range_join;
 mod roles;
 mod rules;
 mod sharing;
 mod site;
+mod size;
 mod sources;
 mod strictness;
 mod watermarked;
@@ -30,6 +36,7 @@ use arrow::datatypes::FieldRef;
 use chrono::{DateTime, Utc};
 use datafusion_common::alias::AliasGenerator;
 use datafusion_common::config::ConfigOptions;
+use datafusion_common::tree_node::TreeNode;
 use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::registry::{FunctionRegistry, MemoryFunctionRegistry};
 use datafusion_expr::{
@@ -41,14 +48,19 @@ use datafusion_optimizer::{Analyzer, AnalyzerRule, Optimizer, OptimizerConfig, O
 use thence_error::Result;
 use thence_functions::{MapDataFusionError, OPTIONS, types};
 
+pub use self::as_known::AsKnown;
 pub use self::asof::{AsOf, Deletions, KeyPair, key_exprs};
 pub use self::carrying::{carrying, named};
 pub(crate) use self::coercion::{as_decimal, coerce_term, unify, unify_values};
-pub use self::dependent::is_lateral;
+pub use self::conditions::{Comparison, Conditions, RangeBound, SidesRead};
+pub(crate) use self::dependent::{from_inside, reads_outer_rows};
+pub use self::dependent::{groups_shared_rows, is_lateral};
 pub use self::lineage::{Lineage, Origin};
 pub use self::positional::Positional;
+pub use self::range_join::{Method, RangeJoin, RangeOutput, RowLimit};
 pub(crate) use self::roles::{Needed, Roles};
 pub use self::site::{Site, SiteMark, What};
+pub use self::size::{bytes_read, rows_read};
 pub use self::sources::{Series, WorkTable};
 pub use self::watermarked::{Triggered, Triggers, WATERMARK, Watermarked};
 pub(crate) use crate::placement::DAY_START;
@@ -57,14 +69,19 @@ pub use crate::source::KnownTimes;
 /// Turns a bound plan into one that can run: strips its sites, settles its types, removes
 /// correlation and applies the optimizer's rules.
 pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let plan = Site::strip(plan).and_then(derived::use_stored).map_df_err()?;
+    let names = &names::Names::default();
+    let plan = Site::strip(plan)
+        .and_then(|plan| AsKnown::lower(plan, names))
+        .and_then(derived::use_stored)
+        .and_then(|plan| dependent::sweep_ranges(plan, names))
+        .map_df_err()?;
     if !dependent::has_correlation(&plan) {
         return apply_rules(plan);
     }
     // DataFusion's own decorrelation is faster, where it applies.
     match (!dependent::has_correlated_window(&plan)).then(|| apply_rules(plan.clone())) {
         Some(Ok(optimized)) if !dependent::has_correlation(&optimized) => Ok(optimized),
-        _ => apply_rules(dependent::decorrelate(plan).map_df_err()?),
+        _ => apply_rules(dependent::decorrelate(plan, names).map_df_err()?),
     }
 }
 
@@ -108,7 +125,7 @@ pub fn prepared(expr: Expr, schema: &Arc<DFSchema>) -> Result<Expr> {
 
 fn apply_rules(plan: LogicalPlan) -> Result<LogicalPlan> {
     let plan = analyzed(membership::keep_nulls(plan).map_df_err()?)?;
-    let optimizer = Optimizer::with_rules(rules::for_plan(&plan).map_df_err()?);
+    let optimizer = Optimizer::with_rules(rules::for_plan(&plan));
     let mut functions = MemoryFunctionRegistry::new();
     functions.register_udaf(first_value_udaf()).map_df_err()?;
     optimizer.optimize(plan, &Config(OptimizerContext::new(), functions), |_, _| {}).map_df_err()
@@ -135,6 +152,22 @@ pub fn folded(expr: &Expr) -> Option<ScalarValue> {
 pub fn extension<T: 'static>(plan: &LogicalPlan) -> Option<&T> {
     let LogicalPlan::Extension(extension) = plan else { return None };
     extension.node.as_any().downcast_ref()
+}
+
+/// Returns a left time as the query has it, before a stored day was put back at its start.
+fn as_written(time: &Expr) -> &Expr {
+    match time {
+        Expr::ScalarFunction(call) if call.name() == DAY_START => &call.args[0],
+        time => time,
+    }
+}
+
+/// Whether `plan` reads a stream, or says when its groups close.
+fn is_timed(plan: &LogicalPlan) -> bool {
+    let is_timed = |node: &LogicalPlan| {
+        Ok(extension::<Watermarked>(node).is_some() || extension::<Triggered>(node).is_some())
+    };
+    plan.exists(is_timed).unwrap_or(true)
 }
 
 /// Whether the root of `expr` runs a subquery.

@@ -8,15 +8,15 @@
 //! A deletion shares its *subject*, the key and the event, with the rows that it withdraws. A test
 //! of the subject alone keeps or drops them together, and any other must let the deletion by.
 
-use datafusion_common::DFSchema;
 use datafusion_common::tree_node::TreeNode;
 use datafusion_expr::utils::{conjunction, split_conjunction};
-use datafusion_expr::{Distinct, Expr, ExprSchemable, Filter, JoinType, LogicalPlan};
+use datafusion_expr::{Distinct, Expr, Filter, JoinType, LogicalPlan};
 use thence_error::{Error, Result, query_error};
 use thence_functions::MapDataFusionError;
 
 use super::provenance::{InputColumn, Route, column_at, columns_read};
-use super::{AsOf, Site, What, extension, provenance};
+use super::{AsOf, Site, What, corrections, extension, provenance};
+use crate::source;
 use crate::source::Declared;
 
 /// Which of a source's declarations a join needs.
@@ -29,15 +29,10 @@ pub struct Needed {
 /// A plan, and where it has the columns that were [`Needed`].
 pub struct Roles {
     pub plan: LogicalPlan,
-    /// Column indices: the deleted column and the key, if deletions are needed, then any event.
+    /// Column indices: the deleted column, the id and the key, if deletions are needed, then any event.
     columns: Vec<usize>,
     has_event: bool,
     has_deletions: bool,
-}
-
-/// Builds the test that a row is a deletion, from its `deleted` column.
-fn is_deletion(deleted: Expr, schema: &DFSchema) -> Result<Expr> {
-    Ok(deleted.cast_to(&arrow::datatypes::DataType::Boolean, schema).map_df_err()?.is_true())
 }
 
 impl Roles {
@@ -58,7 +53,7 @@ impl Roles {
         else {
             return Ok(None);
         };
-        let test = is_deletion(self.column(deleted), self.plan.schema())?;
+        let test = source::is_deletion(self.column(deleted), self.plan.schema())?;
         let subject = subject.iter().map(|&column| self.column(column)).collect();
         Ok(Some(super::Deletions { test, subject }))
     }
@@ -140,21 +135,26 @@ impl Carrier<'_> {
     }
 
     fn at_source(self, plan: &LogicalPlan, declared: &Declared) -> Result<Roles> {
-        let deleted = declared.deleted.as_ref().filter(|_| self.needed.deletions);
-        let event = declared.event.as_ref().filter(|_| self.needed.event || deleted.is_some());
-        let key = declared.key.iter().filter(|_| deleted.is_some());
         let index_of = |name: &String| {
             let fields = plan.schema().fields();
             let index = fields.iter().position(|field| field.name() == name);
             index.ok_or_else(|| self.lost(&format!("there is no column {name}")))
         };
-        let columns = deleted.into_iter().chain(key).chain(event).map(index_of);
-        Ok(Roles {
-            plan: plan.clone(),
-            columns: columns.collect::<Result<_>>()?,
-            has_event: event.is_some(),
-            has_deletions: deleted.is_some(),
-        })
+        let has_deletions = self.needed.deletions && declared.withdraws();
+        let event = declared.event.as_ref().filter(|_| self.needed.event || has_deletions);
+        let mut rows = plan.clone();
+        let mut columns = Vec::new();
+        if has_deletions && !declared.id.is_empty() {
+            rows = corrections::with_tombstones(plan, declared.versions(plan)?).map_df_err()?;
+            columns.push(plan.schema().fields().len());
+        } else if let Some(deleted) = declared.deleted.as_ref().filter(|_| has_deletions) {
+            columns.push(index_of(deleted)?);
+        }
+        let subject = declared.id.iter().chain(&declared.key).filter(|_| has_deletions);
+        for name in subject.chain(event) {
+            columns.push(index_of(name)?);
+        }
+        Ok(Roles { plan: rows, columns, has_event: event.is_some(), has_deletions })
     }
 
     fn through_union(self, union: &LogicalPlan) -> Result<Roles> {
@@ -222,21 +222,26 @@ impl Carrier<'_> {
     /// Builds the error for an event or deletions that cannot be carried up to the join.
     fn lost(self, reason: &str) -> Error {
         let declares_needed = |route: &&Route<'_>| {
-            (self.needed.deletions && route.declared.deleted.is_some())
+            (self.needed.deletions && route.declared.withdraws())
                 || (self.needed.event && route.declared.event.is_some())
         };
         let Route { source, declared, .. } =
             self.routes.iter().find(declares_needed).unwrap_or(&self.routes[0]);
         let name = &source.name;
         let known = &declared.known;
-        if let Some(deleted) = declared.deleted.as_ref().filter(|_| self.needed.deletions) {
-            return query_error(format!(
-                "this as-of join needs the deletions of {name}, which {deleted} marks, but {reason}"
-            ))
-            .help(format!(
-                "join {name} itself, with any condition in ON, and do the rest after the join; \
-                 or declare a second source without deleted"
-            ));
+        if self.needed.deletions && declared.withdraws() {
+            let (needed, option) = match &declared.deleted {
+                Some(deleted) => {
+                    (format!("deletions of {name}, which {deleted} marks,"), "deleted")
+                }
+                None => (format!("corrections of {name}, which its id identifies,"), "id"),
+            };
+            return query_error(format!("this as-of join needs the {needed} but {reason}")).help(
+                format!(
+                    "join {name} itself, with any condition in ON, and do the rest after the join; \
+                 or declare a second source without {option}"
+                ),
+            );
         }
         let event = declared.event.as_deref().unwrap_or(known);
         query_error(format!(

@@ -8,7 +8,6 @@
 
 use std::sync::Arc;
 
-use datafusion_common::Result;
 use datafusion_common::tree_node::TreeNode;
 use datafusion_expr::{Expr, LogicalPlan};
 use datafusion_optimizer as df;
@@ -18,7 +17,6 @@ use super::pruning::prune;
 use super::pushdown::SafePushDown;
 use super::sharing::SafeSharing;
 use super::wide_rules::{group_distinct, or_if_wide, simplify, skip};
-use super::{Triggered, Watermarked, extension};
 
 fn allowed() -> Vec<SharedRule> {
     vec![
@@ -90,19 +88,16 @@ fn is_simple(plan: &LogicalPlan) -> bool {
 }
 
 /// Returns the rules to run on an analyzed plan.
-pub(super) fn for_plan(plan: &LogicalPlan) -> Result<Vec<SharedRule>> {
+pub(super) fn for_plan(plan: &LogicalPlan) -> Vec<SharedRule> {
     let mut rules = allowed();
     // A stream's groups must close in one step.
-    let is_timed = |node: &LogicalPlan| {
-        Ok(extension::<Watermarked>(node).is_some() || extension::<Triggered>(node).is_some())
-    };
-    if plan.exists(is_timed)? {
+    if super::is_timed(plan) {
         rules.retain(|rule| rule.name() != SPLITS_GROUPS);
     }
     if is_simple(plan) {
         rules.retain(|rule| SIMPLE.contains(&rule.name()));
     }
-    Ok(rules.into_iter().map(cancellable).collect())
+    rules.into_iter().map(cancellable).collect()
 }
 
 #[cfg(test)]
