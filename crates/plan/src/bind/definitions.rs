@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{
-    Expr, FunctionArg, Ident, Select, SelectItem, SetExpr, TableFactor, TableFunctionArgs,
-    visit_expressions_mut,
+    BinaryOperator, Expr, FunctionArg, Ident, Select, SelectItem, SetExpr, TableFactor,
+    TableFunctionArgs, visit_expressions, visit_expressions_mut,
 };
 use thence_error::{ErrorKind, Result, query_error};
 use thence_files::input::fold_name;
@@ -98,6 +98,23 @@ pub fn define(name: &Ident, function: &Function, mut environment: BindEnvironmen
 /// Fails if a table macro names something that does not exist. Its arguments may be paths, counts
 /// or times, so any other error of a trial call may be the fault of the nulls.
 fn try_table_macro(name: &Ident, function: &Function, environment: &BindEnvironment) -> Result<()> {
+    let definition = &environment.definitions.table_macros[&fold_name(&name.value)];
+    let same_twice = visit_expressions(&definition.query, |term| match term {
+        Expr::BinaryOp { left, op: BinaryOperator::Eq, right }
+            if let (Expr::Identifier(one), Expr::Identifier(other)) = (&**left, &**right)
+                && definition
+                    .position(one)
+                    .is_some_and(|index| Some(index) == definition.position(other)) =>
+        {
+            ControlFlow::Break(one.clone())
+        }
+        _ => ControlFlow::Continue(()),
+    });
+    if let Some(twice) = same_twice.break_value() {
+        return Err(query_error(format!("{twice} is the parameter on both sides of this ="))
+            .help("put the table's name before the column, or rename the parameter")
+            .point(twice.span));
+    }
     let nulls = function.parameters.iter().map(|_| FunctionArg::Unnamed(terms::null().into()));
     let mut trial = terms::table(name.clone());
     if let TableFactor::Table { args, .. } = &mut trial {

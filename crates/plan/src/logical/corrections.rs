@@ -12,10 +12,9 @@
 //! ```
 
 use datafusion_common::Result;
-use datafusion_expr::expr::WindowFunction;
 use datafusion_expr::{Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, lit};
-use datafusion_functions_window::expr_fn::{lag, lead};
-use datafusion_functions_window::row_number::row_number_udwf;
+use datafusion_functions_window::lead_lag::{lag_udwf, lead_udwf};
+use datafusion_functions_window::row_number::row_number;
 
 use super::names::{Names, columns, named_as};
 use crate::source::Versions;
@@ -31,15 +30,15 @@ pub(super) fn with_tombstones(rows: &LogicalPlan, versions: Versions) -> Result<
         call.partition_by(id.clone()).order_by(vec![known.clone().sort(true, false)]).build()
     };
 
-    let (number, version) =
-        names.give(in_order(WindowFunction::new(row_number_udwf(), Vec::new()).into())?, "version");
+    let (number, version) = names.give(in_order(row_number())?, "version");
     let mut calls = vec![number];
     let mut copied = Vec::new();
     for (column, field) in columns(schema).zip(schema.fields()) {
         if column == known || id.contains(&column) {
             copied.push(column);
         } else {
-            let (call, earlier) = names.give(in_order(lag(column, None, None))?, field.name());
+            let (call, earlier) =
+                names.give(in_order(lag_udwf().call(vec![column]))?, field.name());
             calls.push(call);
             copied.push(earlier);
         }
@@ -52,7 +51,7 @@ pub(super) fn with_tombstones(rows: &LogicalPlan, versions: Versions) -> Result<
     // Tombstones come first, so one cannot withdraw a row that was known at the same instant.
     let at_once = id.iter().cloned().chain([known.clone()]).collect();
     let (next, successor) =
-        names.give(lead(lit(true), None, None).partition_by(at_once).build()?, "replaced");
+        names.give(lead_udwf().call(vec![lit(true)]).partition_by(at_once).build()?, "replaced");
     let is_seen = successor.is_null().or(!has_id);
     let current = LogicalPlanBuilder::from(rows.clone())
         .window([next])?

@@ -80,7 +80,7 @@ pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
     }
     // DataFusion's own decorrelation is faster, where it applies.
     match (!dependent::has_correlated_window(&plan)).then(|| apply_rules(plan.clone())) {
-        Some(Ok(optimized)) if !dependent::has_correlation(&optimized) => Ok(optimized),
+        Some(Ok(optimized)) if dependent::is_decorrelated(&optimized) => Ok(optimized),
         _ => apply_rules(dependent::decorrelate(plan, names).map_df_err()?),
     }
 }

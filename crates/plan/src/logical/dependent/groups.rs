@@ -7,13 +7,13 @@
 use arrow::datatypes::DataType;
 use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DFSchema, Result, ScalarValue};
-use datafusion_expr::expr::{AggregateFunction, WindowFunction};
+use datafusion_expr::expr::AggregateFunction;
 use datafusion_expr::{
     Aggregate, Expr, ExprSchemable, JoinType, LogicalPlan, LogicalPlanBuilder as Builder, cast,
     lit, when,
 };
 use datafusion_functions_aggregate::expr_fn::{bool_and, count, first_value, min, sum};
-use datafusion_functions_window::row_number::row_number_udwf;
+use datafusion_functions_window::row_number::row_number;
 use thence_functions::BUILT_IN;
 
 use super::attached::marked;
@@ -131,8 +131,7 @@ impl<'g> GroupedJoin<'g> {
         let mut position = None;
         if self.is_swapped {
             // Groups come in order of first appearance, which is by their first matches.
-            let (call, column) =
-                names.give(WindowFunction::new(row_number_udwf(), Vec::new()).into(), "position");
+            let (call, column) = names.give(row_number(), "position");
             self.right = Builder::from(self.right).window([call])?.build()?;
             position = Some(column);
         }

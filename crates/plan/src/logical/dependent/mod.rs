@@ -10,6 +10,7 @@
 mod attached;
 mod calls;
 mod changes;
+mod differences;
 mod domain;
 mod flat;
 mod groups;
@@ -18,10 +19,11 @@ mod swept;
 
 use datafusion_common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion_common::{DFSchema, Result};
-use datafusion_expr::expr::InSubquery;
+use datafusion_expr::expr::{Exists, InSubquery};
 use datafusion_expr::expr_rewriter::NamePreserver;
+use datafusion_expr::utils::split_conjunction;
 use datafusion_expr::{
-    Expr, Join, JoinType, LogicalPlan, LogicalPlanBuilder as Builder, lit, when,
+    Expr, Filter, Join, JoinType, LogicalPlan, LogicalPlanBuilder as Builder, lit, when,
 };
 use datafusion_functions_aggregate::expr_fn::{bool_or, count, first_value};
 use thence_functions::{BUILT_IN, ONLY};
@@ -31,6 +33,7 @@ use self::changes::Changes;
 use self::domain::{Domain, unsupported};
 use self::flat::{Flat, filtered, sorted};
 use self::outer::{Outer, depends_on};
+use self::swept::can_fail;
 use super::names::{Names, columns, named, named_as};
 use super::wide::projection;
 use super::{is_timed, rows_read};
@@ -61,8 +64,28 @@ pub fn has_correlated_window(plan: &LogicalPlan) -> bool {
     has_window
 }
 
+/// Whether DataFusion has made joins of all the subqueries in `plan`. It may leave one as it was, or
+/// move a condition up past the projection that drops its column.
+pub fn is_decorrelated(plan: &LogicalPlan) -> bool {
+    let lacks_column = |node: &LogicalPlan| {
+        let LogicalPlan::Join(join) = node else { return Ok(false) };
+        let has = |column| {
+            join.left.schema().has_column(column) || join.right.schema().has_column(column)
+        };
+        let keys = join.on.iter().flat_map(|(left, right)| [left, right]);
+        Ok(!keys.chain(&join.filter).flat_map(Expr::column_refs).all(has))
+    };
+    let stop_if = |node: &LogicalPlan| {
+        lacks_column(node)
+            .map(|lacks| if lacks { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    };
+    !has_correlation(plan)
+        && plan.apply_with_subqueries(stop_if).is_ok_and(|end| end != TreeNodeRecursion::Stop)
+}
+
 /// Rewrites the subqueries and the groups in `plan` that go through a range of rows for each row.
 pub(super) fn sweep_ranges(mut plan: LogicalPlan, names: &Names) -> Result<LogicalPlan> {
+    plan = differences::isolate_sides(plan)?;
     if has_correlation(&plan) {
         plan = rewrite(plan, Reach::Ranges, names)?;
     }
@@ -78,6 +101,9 @@ fn rewrite(plan: LogicalPlan, reach: Reach, names: &Names) -> Result<LogicalPlan
     let flatten = |plan: LogicalPlan| match &plan {
         LogicalPlan::Join(join) if depends_on(&join.right, &join.left) => {
             Ok(lateral(join, reach, names)?.map_or(Transformed::no(plan), Transformed::yes))
+        }
+        LogicalPlan::Filter(filter) if let Some(joined) = semi_joins(filter, reach, names)? => {
+            Ok(Transformed::yes(joined))
         }
         _ if plan.inputs().len() == 1 => subqueries(plan, reach, names),
         _ => Ok(Transformed::no(plan)),
@@ -111,7 +137,7 @@ fn without_domain(subquery: &LogicalPlan, outer: &Outer<'_>) -> Result<Option<At
 fn one_value(term: &Expr, outside: &DFSchema, name: &str) -> Result<Option<LogicalPlan>> {
     let (Expr::ScalarSubquery(nested)
     | Expr::InSubquery(InSubquery { subquery: nested, .. })
-    | Expr::Exists(datafusion_expr::expr::Exists { subquery: nested, .. })) = term
+    | Expr::Exists(Exists { subquery: nested, .. })) = term
     else {
         return Ok(None);
     };
@@ -157,9 +183,9 @@ fn subqueries(plan: LogicalPlan, reach: Reach, names: &Names) -> Result<Transfor
     let preserver = NamePreserver::new(&plan);
     let mut joined = input.clone();
     let mut join = |term: &Expr| {
-        // A semi join serves EXISTS and IN.
+        // DataFusion's semi join serves IN.
         if !super::is_subquery(term)
-            || (reach == Reach::Ranges && !matches!(term, Expr::ScalarSubquery(_)))
+            || (reach == Reach::Ranges && matches!(term, Expr::InSubquery(_)))
         {
             return Ok(None);
         }
@@ -189,6 +215,40 @@ fn subqueries(plan: LogicalPlan, reach: Reach, names: &Names) -> Result<Transfor
     }
     let plan = replaced.data.with_new_exprs(replaced.data.expressions(), vec![joined])?;
     Builder::from(plan).project(columns(&schema))?.build().map(Transformed::yes)
+}
+
+/// Makes a semi or an anti join of each of a filter's conditions that is an `EXISTS` with bounds.
+/// Returns `None` if there is no such condition.
+fn semi_joins(filter: &Filter, reach: Reach, names: &Names) -> Result<Option<LogicalPlan>> {
+    let outer = Outer::new((*filter.input).clone(), names);
+    let as_join = |test: &Expr| {
+        let (Exists { subquery, negated }, is_negated) = match test {
+            Expr::Exists(exists) => (exists, false),
+            Expr::Not(inner) if let Expr::Exists(exists) = &**inner => (exists, true),
+            _ => return None,
+        };
+        let flat = Flat::of(&subquery.subquery, &outer)?;
+        let kind = if *negated == is_negated { JoinType::LeftSemi } else { JoinType::LeftAnti };
+        (!flat.conditions(&outer).bounds.is_empty()).then_some((flat, kind))
+    };
+    let mut joins = Vec::new();
+    let mut tests = split_conjunction(&filter.predicate);
+    tests.retain(|test| as_join(test).map(|join| joins.push(join)).is_none());
+    if joins.is_empty() {
+        return Ok(None);
+    }
+    // The other conditions may guard the bounds, or be guarded by the subquery.
+    let (risky, safe): (Vec<_>, _) =
+        tests.into_iter().cloned().partition(|test| can_fail(test, outer.schema()));
+    let keep = |rows, tests| match filtered(rows, tests)? {
+        rows @ LogicalPlan::Filter(_) => Ok(subqueries(rows, reach, names)?.data),
+        rows => Ok::<_, datafusion_common::DataFusionError>(rows),
+    };
+    let mut rows = keep(outer.plan.clone(), safe)?;
+    for (flat, kind) in joins {
+        rows = Builder::from(rows).join_on(flat.rows, kind, flat.tests)?.build()?;
+    }
+    keep(rows, risky).map(Some)
 }
 
 /// Rewrites a lateral join, unless it is beyond `reach`.
