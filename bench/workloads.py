@@ -148,23 +148,27 @@ WORKLOADS = MAIN | {
 }
 
 
+def written(paths: tuple[Path, Path], make: Callable[[], Pair]) -> tuple[Path, Path]:
+    """Writes the frames to `paths`, in the format that those name, unless they are there."""
+    if not paths[1].exists():
+        paths[1].parent.mkdir(parents=True, exist_ok=True)
+        for frame, path in zip(make(), paths, strict=True):
+            partial = path.with_suffix(".partial")
+            if path.suffix == ".parquet":
+                frame.write_parquet(partial, compression="snappy", row_group_size=500_000)
+            else:
+                frame.write_csv(
+                    partial,
+                    compression="gzip" if path.suffix == ".gz" else "uncompressed",
+                    check_extension=False,
+                )
+            partial.rename(path)
+    return paths
+
+
 def files(name: str, folder: Path, scale: float, seed: int) -> tuple[Path, Path]:
     """The workload's left and right files, written on first use."""
     workload = WORKLOADS[name]
     stem, suffix = workload.make.__name__, workload.suffix + ".gz" * workload.gzip
     left, right = (folder / f"{stem}-{scale}-{seed}-{side}.{suffix}" for side in "lr")
-    if not right.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        frames = workload.make(np.random.default_rng(seed), scale)
-        for frame, path in zip(frames, (left, right), strict=True):
-            partial = path.with_suffix(".partial")
-            if workload.suffix == "csv":
-                frame.write_csv(
-                    partial,
-                    compression="gzip" if workload.gzip else "uncompressed",
-                    check_extension=False,
-                )
-            else:
-                frame.write_parquet(partial, compression="snappy", row_group_size=500_000)
-            partial.rename(path)
-    return left, right
+    return written((left, right), lambda: workload.make(np.random.default_rng(seed), scale))

@@ -39,9 +39,13 @@ SOURCES = {
            ORDER BY arrived, seq ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING)""",
     ),
 }
-DECLARED = "CREATE SOURCE labels FROM 'labels.parquet' WITH (key = 'shop', known = 'ts');" + "".join(
-    f"CREATE SOURCE {name} FROM 'pay.parquet' WITH (key = 'shop', known = 'arrived', {options});"
-    for name, (options, _) in SOURCES.items()
+DECLARED = (
+    "CREATE SOURCE labels FROM 'labels.parquet' WITH (key = 'shop', known = 'ts');"
+    + "".join(
+        f"CREATE SOURCE {name} FROM 'pay.parquet' "
+        f"WITH (key = 'shop', known = 'arrived', {options});"
+        for name, (options, _) in SOURCES.items()
+    )
 )
 
 KEYS = ["p.shop = l.shop"] * 4 + [
@@ -115,7 +119,9 @@ def right_side(rng):
 def calls(rng, most=3):
     def call(index):
         test = rng.choice([None, None, rng.choice(BOUNDS + TESTS)])
-        return rng.choice(AGGREGATES) + (f" FILTER (WHERE {test})" if test else "") + f" AS a{index}"
+        return (
+            rng.choice(AGGREGATES) + (f" FILTER (WHERE {test})" if test else "") + f" AS a{index}"
+        )
 
     return ", ".join(map(call, range(rng.randint(1, most))))
 
@@ -161,9 +167,10 @@ def first_rows(rng):
     rows, test = right_side(rng)
     order = rng.choice(["p.arrived DESC, ", "p.cents, ", "p.paid DESC, p.card, ", ""]) + "p.seq"
     limit = rng.choice(["1", "3", "1 OFFSET 2"])
-    inner = f"SELECT p.seq, p.cents + l.cap AS c FROM {rows} WHERE {test} ORDER BY {order} LIMIT {limit}"
+    first = f"FROM {rows} WHERE {test} ORDER BY {order} LIMIT {limit}"
+    inner = f"SELECT p.seq, p.cents + l.cap AS c {first}"
     if rng.random() < 0.4:
-        totals = f"SELECT count(*) AS k, sum(c) AS c, sum(seq) AS s FROM ({inner.replace(' + l.cap', '')})"
+        totals = f"SELECT count(*) AS k, sum(cents) AS c, sum(seq) AS s FROM ({first})"
         return f"SELECT l.n, w.* FROM labels l, LATERAL ({totals}) w", "l.n"
     join = rng.choice([", LATERAL {}", " LEFT JOIN LATERAL {} ON true"])
     return f"SELECT l.n, w.* FROM labels l{join.format(f'({inner}) w')} ORDER BY l.n, w.seq", None
@@ -180,15 +187,19 @@ def nearest(rng):
 def per_change(rng):
     rows = f"{rng.choice(list(SOURCES))} FOR SYSTEM_TIME AS OF l.ts p WHERE {rng.choice(KEYS)}"
     inner = rng.choice([
-        f"SELECT seq, cents - lag(cents) OVER (ORDER BY paid, seq) AS a FROM {rows} ORDER BY seq DESC LIMIT 1",
-        f"SELECT max(k) AS a, count(*) + l.cap AS b FROM (SELECT count(*) AS k FROM {rows} GROUP BY p.card)",
+        f"SELECT seq, cents - lag(cents) OVER (ORDER BY paid, seq) AS a FROM {rows}"
+        " ORDER BY seq DESC LIMIT 1",
+        "SELECT max(k) AS a, count(*) + l.cap AS b"
+        f" FROM (SELECT count(*) AS k FROM {rows} GROUP BY p.card)",
         f"SELECT p.card, sum(cents) AS a FROM {rows} GROUP BY 1 HAVING count(*) > 1",
         f"SELECT string_agg(p.card ORDER BY seq) AS a, count(*) AS b FROM {rows}",
     ])  # fmt: skip
     return f"SELECT l.n, w.* FROM labels l LEFT JOIN LATERAL ({inner}) w ON true ORDER BY ALL", None
 
 
-SHAPES = [lateral] * 4 + [grouped] * 3 + [first_rows, per_change, pairs] * 2 + [scalar, exists, nearest]
+SHAPES = (
+    [lateral] * 4 + [grouped] * 3 + [first_rows, per_change, pairs] * 2 + [scalar, exists, nearest]
+)
 
 
 def in_model(query, order):
@@ -246,10 +257,13 @@ def test_one_huge_key_spills_and_gives_the_same_bytes(thence, run):
         chosen += ["median(p.wild)", "count(DISTINCT p.cents)", "first(p.seq)", "last(p.seq)"]
         queries += [
             f"SELECT w.* FROM labels l, LATERAL (SELECT {', '.join(chosen)} FROM {rows}) w",
-            f"SELECT w.* FROM labels l, LATERAL (SELECT seq FROM {rows} ORDER BY cents LIMIT 2 OFFSET 1) w",
+            f"SELECT w.* FROM labels l, LATERAL (SELECT seq FROM {rows}"
+            " ORDER BY cents LIMIT 2 OFFSET 1) w",
         ]
     little = ["--memory", "1MB", "--threads", "3"]
-    for query, ours, usual in zip(queries, results(thence, queries, *little), results(thence, queries), strict=True):
+    for query, ours, usual in zip(
+        queries, results(thence, queries, *little), results(thence, queries), strict=True
+    ):
         assert ours == usual, query
     analyzed = subprocess.run(
         [BINARY, "sql", f"{DECLARED} EXPLAIN ANALYZE {queries[0]}", "-vv", *little],
@@ -267,6 +281,45 @@ def test_an_as_of_join_takes_the_latest_row_of_the_snapshot(thence, run):
     query = f"SELECT l.n, p.seq FROM labels l ASOF LEFT JOIN corrected p ON {test}"
     thence("sql", DECLARED + query, "-o", "joined.parquet")
     db = model()
-    expected = f"""SELECT l.n, (SELECT seq FROM corrected_at(l.ts) p WHERE {test} AND paid IS NOT NULL
-                   ORDER BY paid DESC, arrived DESC, seq DESC LIMIT 1) FROM labels l ORDER BY l.n"""
+    expected = f"""SELECT l.n, (
+        SELECT seq FROM corrected_at(l.ts) p WHERE {test} AND paid IS NOT NULL
+        ORDER BY paid DESC, arrived DESC, seq DESC LIMIT 1) FROM labels l ORDER BY l.n"""
     assert db.sql("FROM 'joined.parquet'").fetchall() == db.sql(expected).fetchall(), query
+
+
+@pytest.mark.parametrize("run", range(max(1, CASES // 40)))
+def test_the_joins_windows_give_what_trying_every_pair_does(thence, run):
+    rng = random.Random(FIRST_SEED + run)
+    tables(rng, 80, 300, shops=3)
+    flags, rows = [
+        (["--append-only"], SOURCES["appended"][1]),
+        (["--delay", "5h"], SOURCES["delayed"][1]),
+        (["--strict"], "FROM pay WHERE arrived < t"),
+        (["--id", "id"], f"FROM pay WHERE arrived <= t {LATEST.format('id')} OR id IS NULL"),
+    ][run % 4]
+    thence(
+        "join", "labels.parquet", "pay.parquet", "--by", "shop", "--at", "ts", "--known", "arrived",
+        "--event", "paid", "--window", "90m,1mo", "--aggregate", "count(*), max(cents) AS top",
+        "-o", "joined.parquet", *flags,
+    )  # fmt: skip
+    db = model()
+    db.sql(f"CREATE MACRO known_at(t) AS TABLE {rows}")
+    windows = "".join(
+        f""", LATERAL (SELECT count(*) AS count_{name}, max(cents) AS top_{name}
+            FROM known_at(l.ts) p WHERE p.shop = l.shop AND paid <= l.ts AND paid > l.ts - {length})
+        """
+        for name, length in {"90m": "INTERVAL 90 MINUTE", "1mo": "INTERVAL 1 MONTH"}.items()
+    )
+    ours, theirs = db.sql("FROM 'joined.parquet'"), db.sql(f"FROM labels l{windows} ORDER BY n")
+    assert ours.columns == theirs.columns
+    assert ours.fetchall() == theirs.fetchall()
+
+
+def test_a_long_run_over_every_pair_says_so(thence):
+    query = """SELECT sum((SELECT sum(b.i % (a.i + 1)) FROM range(3000000) b WHERE b.i < a.i))
+               FROM range(3000000) a"""
+    command = [BINARY, "sql", query, "--memory", "256MB"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as running:
+        said = running.stderr.readline()
+        running.terminate()
+    assert "every pair" in said

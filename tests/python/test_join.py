@@ -232,3 +232,45 @@ def test_refuses_midnights_that_may_be_dates(zone):
     assert thence.join(left, right, at="t", known="u", delay="0s")["v"].tolist() == [2]
     # Two columns of midnights compare as days.
     assert thence.join(right[["u"]], right, at="u", known="u")["v"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("kind", ["pandas", "polars", "table"])
+@pytest.mark.parametrize("inner", [False, True])
+def test_windows_give_what_a_loop_does(kind, inner):
+    left, right = frames(3, rows=200)
+    right = right[["k", "u"]].assign(cents=np.arange(len(right)))
+    expected = []
+    for key, at in zip(left.k, left.t, strict=True):
+        ages = at - right.u[right.k == key]
+        hour, six = (right.cents[ages.index[ages.dt.total_seconds().between(0, most - 1)]]
+                     for most in (3_600, 21_600))  # fmt: skip
+        if len(six) or not inner:
+            expected.append([key, len(hour), hour.sum(), len(six), six.sum()])
+    joined = thence.join(
+        KINDS[kind](left),
+        KINDS[kind](right),
+        **ROLES,
+        window=["1h", "6h"],
+        aggregate=["count(*)", "coalesce(sum(cents), 0) AS total"],
+        inner=inner,
+    )
+    assert type(joined) is type(KINDS[kind](left))
+    columns = ["k", "count_1h", "total_1h", "count_6h", "total_6h"]
+    assert [list(row.values()) for row in pa.table(joined).select(columns).to_pylist()] == expected
+    assert 0 < sum(row[1] for row in expected) < sum(row[3] for row in expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"window": "1h"}, "needs both window"),
+        ({"window": "0s", "aggregate": "count(*)"}, "above zero"),
+        ({"window": "1h", "aggregate": "k"}, "not an aggregate"),
+        ({"window": "1h", "aggregate": "sum(cnets)"}, 'no column "cnets"'),
+        ({"window": "1h", "aggregate": "count(*)) w; SELECT (1"}, "cannot read aggregate"),
+        ({"window": "1h", "aggregate": "count(*)", "within": "1h"}, "cannot be combined"),
+    ],
+)
+def test_a_bad_window_is_refused(options, said):
+    with pytest.raises(thence.Error, match=said):
+        thence.join(*frames(3), **ROLES, **options)

@@ -64,6 +64,7 @@ pub struct ResourceFlags {
 
 impl From<ResourceFlags> for Resources {
     fn from(ResourceFlags { memory, threads, temp_dir }: ResourceFlags) -> Self {
+        memory.into_iter().for_each(crate::allocator::trim_beyond);
         Self::new(memory, threads, temp_dir)
     }
 }

@@ -3,6 +3,7 @@
 //! It is a library so that the Python package can install the same command. It is internal to
 //! thence, and its interface may change in any release.
 
+mod allocator;
 mod arguments;
 mod audit;
 mod check;

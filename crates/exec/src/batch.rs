@@ -104,7 +104,7 @@ impl From<RecordBatch> for Batch<'_> {
     }
 }
 
-impl Batch<'_> {
+impl<'a> Batch<'a> {
     pub fn new(arrays: Vec<ArrayRef>, rows: usize) -> Self {
         Self { rows, columns: arrays.into_iter().map(BatchColumn::Array).collect(), lineage: None }
     }
@@ -193,9 +193,18 @@ impl Batch<'_> {
         let select_indices = |row_indices: &UInt32Array| {
             select(row_indices).map(|row_indices| row_indices.as_primitive().clone())
         };
+        // Text that a file has numbered is selected by its numbers.
+        let numbered = |(index, column): (usize, &BatchColumn<'a>)| match column {
+            BatchColumn::Stored(..) => {
+                let array = self.coded(index)?;
+                Ok(BatchColumn::of_coded(&array).unwrap_or(BatchColumn::Array(array)))
+            }
+            other => Ok(other.clone()),
+        };
+        let given = self.columns.iter().enumerate().map(numbered).collect::<Result<Vec<_>>>()?;
         let mut last: Option<(&UInt32Array, UInt32Array)> = None;
         let mut columns = Vec::with_capacity(self.columns.len());
-        for column in &self.columns {
+        for column in &given {
             let BatchColumn::Matched(matched_rows, index, row_indices) = column else {
                 let array = column.array()?;
                 columns.push(if array.data_type().is_null() {

@@ -1,7 +1,7 @@
 //! Rows in memory, as they pass between Python and the engine.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use arrow::array::{
     ArrayRef, NullArray, RecordBatch, RecordBatchIterator, RecordBatchOptions, RecordBatchReader,
@@ -196,7 +196,7 @@ pub struct Collector(Mutex<Option<(SchemaRef, Vec<RecordBatch>)>>);
 
 impl Collector {
     fn held(&self) -> std::sync::MutexGuard<'_, Option<(SchemaRef, Vec<RecordBatch>)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        thence_error::lock(&self.0)
     }
 
     /// Takes the collected rows. Returns `None` if the job sent nothing here, not even a schema.

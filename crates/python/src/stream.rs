@@ -1,7 +1,7 @@
 //! Streams a query's rows to Python as they are produced. The query waits while they are not being
 //! read.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::ThreadId;
 
 use arrow::array::{RecordBatch, RecordBatchReader};
@@ -97,9 +97,7 @@ impl PyStream {
     }
 
     fn take(&self) -> PyResult<StreamReader> {
-        self.0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+        thence_error::lock(&self.0)
             .take()
             .ok_or_else(|| usage("the stream is in use, or over"))
             .raise()
@@ -118,7 +116,7 @@ impl PyStream {
         loop {
             match reader.running.next(py, watch)? {
                 JobEvent::Batch(batch) => {
-                    *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(reader);
+                    *thence_error::lock(&self.0) = Some(reader);
                     return Ok((Some(PyRows::new(batch.schema(), vec![batch])), Vec::new()));
                 }
                 JobEvent::End => {

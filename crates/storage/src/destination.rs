@@ -6,7 +6,7 @@
 //! whole.
 
 use std::fs::File;
-use std::io::{Seek, Write};
+use std::io::{BufWriter, IntoInnerError, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,6 +18,7 @@ use thence_error::{Error, Result};
 use crate::permissions::Permissions;
 use crate::s3::{ObjectWriter, S3Object};
 use crate::temporary::{Temporary, defer_abandoning};
+use crate::writeback::EarlyWriteback;
 use crate::{Location, spill_error};
 
 static READER_HAS_GONE: AtomicBool = AtomicBool::new(false);
@@ -38,7 +39,7 @@ pub(crate) enum Staged {
 
 /// A local file that has yet to be given its final name.
 pub(crate) struct StagedFile {
-    file: File,
+    file: BufWriter<EarlyWriteback>,
     /// The temporary name, unless the file has none.
     name: Option<Temporary>,
     path: PathBuf,
@@ -107,16 +108,19 @@ impl StagedFile {
         // A file that replaces another gets the old file's permissions at the end, and is private
         // until then.
         let mode = if replaced.is_some() { 0o600 } else { 0o666 };
-        if let Some(file) = unnamed::create(folder(&path), mode) {
-            return Ok(Self { file, name: None, path, replaced });
-        }
         let open = |name: &Path| File::options().write(true).create_new(true).mode(mode).open(name);
-        let (file, name) = name_beside(&path, open)?;
-        Ok(Self { file, name: Some(name), path, replaced })
+        let (file, name) = match unnamed::create(folder(&path), mode) {
+            Some(file) => (file, None),
+            None => name_beside(&path, open).map(|(file, name)| (file, Some(name)))?,
+        };
+        // The Parquet library copies in pieces of 8 KB.
+        let file = BufWriter::with_capacity(256 << 10, EarlyWriteback::new(file));
+        Ok(Self { file, name, path, replaced })
     }
 
     fn rename(self) -> io::Result<()> {
         let Self { file, name, path, replaced } = self;
+        let file = file.into_inner().map_err(IntoInnerError::into_error)?.into_file();
         file.sync_all()?;
         let name = match name {
             Some(name) => name,

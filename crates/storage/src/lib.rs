@@ -30,6 +30,7 @@ mod storage;
 mod stored_file;
 mod table_format;
 mod temporary;
+mod writeback;
 
 pub use destination::{Destination, reader_has_gone};
 pub use listing::{Listing, root_of};

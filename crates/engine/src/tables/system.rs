@@ -35,7 +35,7 @@ const TABLES: [(&str, &str); 8] = [
     ),
     ("indexes", "table_name index_name kind columns tier segments:n missing_segments:n bytes:n"),
     ("definitions", "name kind"),
-    ("sources", "name key known event timezone"),
+    ("sources", "name key known event timezone id"),
     (
         "pipelines",
         "name table_name state rows_read:n rows_written:n late_rows:n rejected_rows:n lag:n watermark last_error",
@@ -292,13 +292,15 @@ fn rows(
         "sources" => {
             let row = |name: &str, times: Option<Declared>| {
                 let times = times.as_ref();
-                let key = times.map(|times| times.key.join(", ")).filter(|key| !key.is_empty());
+                let list =
+                    |names: &[String]| Some(names.join(", ")).filter(|list| !list.is_empty());
                 vec![
                     text(name),
-                    text(key.as_deref()),
+                    text(times.and_then(|times| list(&times.key)).as_deref()),
                     text(times.map(|times| &*times.known)),
                     text(times.and_then(|times| times.event.as_deref())),
                     text(times.and_then(|times| Some(times.zone?.to_string())).as_deref()),
+                    text(times.and_then(|times| list(&times.id)).as_deref()),
                 ]
             };
             let mut rows = Vec::new();

@@ -82,6 +82,19 @@ pub(super) struct Facts {
 /// A batch of output, with each row's left row and right row.
 type Joined<'a> = (Batch<'a>, Vec<u32>, UInt32Array);
 
+/// Left rows that make few enough pairs to be joined at once.
+struct LeftPiece<'a> {
+    batch: Batch<'a>,
+    /// Its pairs, if they have been found already.
+    pairs: Option<Pairs>,
+}
+
+impl<'a> From<Batch<'a>> for LeftPiece<'a> {
+    fn from(batch: Batch<'a>) -> Self {
+        Self { batch, pairs: None }
+    }
+}
+
 /// Whether a table has the last of the right rows that a left batch will meet.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum TablePosition {
@@ -167,11 +180,11 @@ impl Join {
         query: &QueryContext,
     ) -> Result<Batch<'a>> {
         let (table, facts) = self.table(right.into_iter().collect(), node, query)?;
-        self.once(&table, &facts, left)
+        self.once(&table, &facts, left.into())
     }
 
-    fn once<'a>(&self, table: &JoinTable, facts: &Facts, left: Batch<'a>) -> Result<Batch<'a>> {
-        let matched = &mut vec![0; left.rows];
+    fn once<'a>(&self, table: &JoinTable, facts: &Facts, left: LeftPiece<'a>) -> Result<Batch<'a>> {
+        let matched = &mut vec![0; left.batch.rows];
         Ok(self.probe(table, left, matched, TablePosition::Last, facts)?.0)
     }
 
@@ -192,14 +205,13 @@ impl Join {
     fn probe<'a>(
         &self,
         table: &JoinTable,
-        left: Batch<'a>,
+        LeftPiece { batch: left, pairs }: LeftPiece<'a>,
         counts: &mut [u32],
         position: TablePosition,
         facts: &Facts,
     ) -> Result<Joined<'a>> {
-        let keys = self.keys[0].read(&left)?;
         let is_last = position == TablePosition::Last;
-        let (mut lefts, mut rights) = table.pairs(self, &left, &keys)?;
+        let (mut lefts, mut rights) = pairs.map_or_else(|| table.pairs(self, &left), Ok)?;
         let RowLimit { skip, fetch } =
             self.limit.unwrap_or(RowLimit { skip: 0, fetch: usize::MAX });
         let mut count = |row: u32| {
@@ -217,7 +229,7 @@ impl Join {
         let mut matched: Vec<bool> = counts.iter().map(|&count| count as usize > skip).collect();
         if self.is_null_aware && facts.has_rows.load(Ordering::Relaxed) {
             let has_null = facts.has_null.load(Ordering::Relaxed);
-            let nulls = keys.nulls();
+            let nulls = self.keys[0].read(&left)?.nulls();
             (0..left.rows).for_each(|row| {
                 matched[row] |= has_null || nulls.as_ref().is_some_and(|nulls| nulls.is_null(row))
             });
@@ -288,25 +300,30 @@ impl Join {
         cx: ScanContext<'s, 'a>,
     ) -> Result<Batches<'s, 'a>> {
         let table = Arc::new(table);
-        let mut lefts = node.inputs[0].scan(cx)?;
-        if table.fan_out > 2 {
+        let lefts = node.inputs[0].scan(cx)?;
+        let lefts = if table.fan_out > 2 {
             let table = table.clone();
             let max_pairs = max_pairs(node, cx.query);
-            let cut = move |left: Batch<'a>| {
-                table
-                    .cuts(self, &left, max_pairs)?
-                    .into_iter()
-                    .map(|rows| left.slice(rows))
-                    .collect()
+            // An output that is not much larger than its input may keep the input's batches.
+            let max_whole = cx.query.piece_bytes() / (8 * (node.outputs.len() + 2));
+            let cut = move |batch: Batch<'a>| {
+                let most = max_pairs.max(max_whole.min(2 * batch.rows));
+                if let pairs @ Some(_) = table.few_pairs(self, &batch, most)? {
+                    return Ok(vec![LeftPiece { batch, pairs }]);
+                }
+                let cuts = table.cuts(self, &batch, max_pairs)?.into_iter();
+                cuts.map(|rows| batch.slice(rows).map(LeftPiece::from)).collect()
             };
-            lefts = ready(flatten(cx.workers.run(then(lefts, cut))));
-        }
+            ready(flatten(cx.workers.run(then(lefts, cut))))
+        } else {
+            then(lefts, |batch| Ok(batch.into()))
+        };
         let shared = table.clone();
         let leaves = node.inputs[0].all().into_iter().filter_map(|node| node.size);
         let all_rows = leaves.map(|size| size.rows).max().unwrap_or(u64::MAX).max(1);
         let query = cx.query;
-        let joined = then(lefts, move |left: Batch<'a>| {
-            let rows = left.rows;
+        let joined = then(lefts, move |left: LeftPiece<'a>| {
+            let rows = left.batch.rows;
             let joined = self.once(&shared, &facts, left)?;
             self.report(&shared, rows, rows as f64 / all_rows as f64, query);
             Ok(joined)
@@ -414,7 +431,7 @@ impl Join {
                         TablePosition::MoreFollow
                     };
                     let (batch, lefts, rights) =
-                        self.probe(&table, left, matched_slice, position, facts)?;
+                        self.probe(&table, left.into(), matched_slice, position, facts)?;
                     push(
                         batch,
                         [take(&numbers, &UInt32Array::from(lefts), None)?, right_numbers(&rights)?],
@@ -443,7 +460,7 @@ fn max_pairs(node: &Node, query: &QueryContext) -> usize {
 impl Operator for Join {
     fn step<'a>(&self, _: &Node, left: Batch<'a>, _: &QueryContext) -> Result<Batch<'a>> {
         let (table, facts) = self.loaded.get().expect("its right side has been loaded");
-        self.once(table, facts, left)
+        self.once(table, facts, left.into())
     }
 
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {

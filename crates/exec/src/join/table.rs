@@ -37,6 +37,14 @@ fn most(wanted: Wanted) -> usize {
     }
 }
 
+#[inline]
+fn add_pairs(pairs: &mut Pairs, left: usize, rights: &[u32]) {
+    for &right in rights {
+        pairs.0.push(left as u32);
+        pairs.1.push(right);
+    }
+}
+
 /// The build side of a hash join: the right rows, indexed by key.
 pub struct JoinTable {
     pub matched_rows: Arc<MatchedRows>,
@@ -117,6 +125,29 @@ impl JoinTable {
             .map(|lookups| (lookups, condition.rest.as_ref(), wanted)))
     }
 
+    /// Returns the pairs of a left batch, if the range index finds no more than `max_pairs`. That
+    /// saves searching once to [cut](Self::cuts) the batch, and again to join it.
+    pub fn few_pairs(
+        &self,
+        join: &Join,
+        left: &Batch<'_>,
+        max_pairs: usize,
+    ) -> Result<Option<Pairs>> {
+        if self.ranges.is_none() || left.rows > max_pairs {
+            return Ok(None);
+        }
+        let ids = self.keys.find(&join.keys[0].read(left)?);
+        let Some((mut lookups, rest, _)) = self.lookups(join, left, &ids)? else { return Ok(None) };
+        let mut pairs = (Vec::with_capacity(ids.len()), Vec::with_capacity(ids.len()));
+        for row in 0..ids.len() {
+            add_pairs(&mut pairs, row, lookups.find(row));
+            if pairs.0.len() > max_pairs {
+                return Ok(None);
+            }
+        }
+        self.accept(join, rest, left, pairs).map(Some)
+    }
+
     /// Cuts a left batch into runs of rows that make about `max_pairs` pairs or fewer.
     pub fn cuts(
         &self,
@@ -147,25 +178,15 @@ impl JoinTable {
         Ok(cuts)
     }
 
-    pub fn pairs(
-        &self,
-        join: &Join,
-        left: &Batch<'_>,
-        ids: &thence_kernels::Keys,
-    ) -> Result<Pairs> {
-        let ids = self.keys.find(ids);
+    pub fn pairs(&self, join: &Join, left: &Batch<'_>) -> Result<Pairs> {
+        let ids = self.keys.find(&join.keys[0].read(left)?);
         if let Some((versions, ranked)) = join.versions.as_ref().zip(self.ranked.as_ref()) {
             return versions.choose(ranked, left, ids, |pairs| {
                 self.passes(join, join.condition.as_ref(), left, pairs)
             });
         }
         let mut pairs = (Vec::with_capacity(ids.len()), Vec::with_capacity(ids.len()));
-        let mut add = |row: usize, rights: &[u32]| {
-            for &right in rights {
-                pairs.0.push(row as u32);
-                pairs.1.push(right);
-            }
-        };
+        let mut add = |row: usize, rights: &[u32]| add_pairs(&mut pairs, row, rights);
         let mut condition = join.condition.as_ref();
         if let Some((mut lookups, rest, _)) = self.lookups(join, left, &ids)? {
             (0..ids.len()).for_each(|row| add(row, lookups.find(row)));
@@ -173,6 +194,17 @@ impl JoinTable {
         } else {
             ids.iter().enumerate().for_each(|(row, &id)| add(row, self.candidates(id)));
         }
+        self.accept(join, condition, left, pairs)
+    }
+
+    /// Keeps the pairs that meet `condition`, and marks their right rows as matched.
+    fn accept(
+        &self,
+        join: &Join,
+        condition: Option<&Expression>,
+        left: &Batch<'_>,
+        mut pairs: Pairs,
+    ) -> Result<Pairs> {
         self.pairs_listed.fetch_add(pairs.0.len() as u64, Ordering::Relaxed);
         if let Some(passes) = self.passes(join, condition, left, &pairs)? {
             pairs = pairs

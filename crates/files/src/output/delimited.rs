@@ -1,7 +1,7 @@
 //! Writes blocks of rows as CSV and TSV.
 
 use std::ops::Range;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use arrow::array::{Array, UInt32Array};
 use thence_error::Result;
@@ -67,7 +67,7 @@ fn render_once(
     columns: Range<usize>,
     separator: u8,
 ) -> Result<Arc<Rendered>> {
-    let mut cache = matched_rows.rendered.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut cache = thence_error::lock(&matched_rows.rendered);
     if let Some((_, rendered)) = cache.iter().find(|(group, _)| *group == columns) {
         return Ok(rendered.clone());
     }

@@ -14,6 +14,7 @@ mod options;
 mod parquet;
 mod parquet_chunk;
 mod parquet_numbers;
+mod parquet_text;
 mod parts;
 mod preview;
 mod rendered;

@@ -20,7 +20,7 @@ use super::block::pick;
 use super::fields::file_field;
 use super::parquet_chunk::ColumnChunk;
 use super::parquet_numbers::{ChosenRows, Runs};
-use super::{Block, Columns, Compression, OutputColumn, parquet_numbers};
+use super::{Block, Columns, Compression, OutputColumn, parquet_numbers, parquet_text};
 use crate::conform::conform;
 use crate::errors::write_error;
 use crate::nested::{map_leaf_types, map_leaves};
@@ -131,6 +131,12 @@ impl ParquetEncoder {
         let rows = runs.map_or(ChosenRows::All, ChosenRows::Matched);
         if array.data_type() == field.data_type()
             && let Some(chunk) = parquet_numbers::encode(array, rows, first_leaf, self.compression)?
+        {
+            chunks.push(chunk);
+            return Ok(());
+        }
+        if let Some(runs) = runs.filter(|_| field.data_type().is_string())
+            && let Some(chunk) = parquet_text::encode(array, runs, first_leaf, self.compression)?
         {
             chunks.push(chunk);
             return Ok(());

@@ -60,6 +60,12 @@ impl Runs {
         let pages = (0..indices.len()).step_by(PAGE_ROWS).map(page).collect();
         Self { indices: indices.clone(), pages }
     }
+
+    /// The row of each run that has one.
+    pub fn rows(&self) -> impl Iterator<Item = usize> {
+        let heads = self.pages.iter().flat_map(|page| &page.heads);
+        heads.filter(|&&row| row != NULL).map(|&row| row as usize)
+    }
 }
 
 /// Which rows of an array to encode.
@@ -115,19 +121,27 @@ pub(super) fn encode(
     .map(Some)
 }
 
-struct NumberColumn<'a> {
-    array: &'a ArrayRef,
-    rows: ChosenRows<'a>,
-    leaf: &'a ColumnDescPtr,
-    compression: Compression,
+pub(super) struct NumberColumn<'a> {
+    pub array: &'a ArrayRef,
+    pub rows: ChosenRows<'a>,
+    pub leaf: &'a ColumnDescPtr,
+    pub compression: Compression,
+}
+
+pub(super) struct Dictionary<'a> {
+    /// The distinct values, in Parquet's plain encoding.
+    pub entries: &'a [u8],
+    pub count: usize,
+    /// For each page, the entry of each of its words.
+    pub codes: Vec<&'a [u32]>,
 }
 
 /// One page's values that are not null.
-struct PageValues<W> {
+pub(super) struct PageValues<W> {
     rows: usize,
     /// The definition levels, encoded.
     levels: Vec<u8>,
-    words: Vec<W>,
+    pub words: Vec<W>,
     /// How often each word repeats, unless each stands once.
     lengths: Option<Vec<u32>>,
     count: usize,
@@ -145,18 +159,43 @@ impl NumberColumn<'_> {
         Statistics: From<ValueStatistics<S>>,
     {
         let pages = self.pages::<W>();
-        let rows: usize = pages.iter().map(|page| page.rows).sum();
         let count: usize = pages.iter().map(|page| page.count).sum();
         let dictionary = dictionary(&pages, (count / 4).min(MAX_DICTIONARY));
+        let range = match &dictionary {
+            Some((entries, _)) => range(entries.iter().filter_map(|&word| order(word))),
+            None => {
+                range(pages.iter().flat_map(|page| &page.words).filter_map(|&word| order(word)))
+            }
+        };
+        let (least, greatest) =
+            range.map(|(least, greatest)| (bound(least, -1), bound(greatest, 1))).unzip();
+        let dictionary = dictionary.as_ref().map(|(entries, codes)| Dictionary {
+            entries: entries.to_byte_slice(),
+            count: entries.len(),
+            codes: codes.iter().map(Vec::as_slice).collect(),
+        });
+        self.write(&pages, dictionary, |nulls| {
+            ValueStatistics::new(least, greatest, None, Some(nulls), false).into()
+        })
+    }
 
+    /// Writes the pages as a chunk. `statistics` is given the number of nulls.
+    pub fn write<W: ArrowNativeType>(
+        &self,
+        pages: &[PageValues<W>],
+        dictionary: Option<Dictionary<'_>>,
+        statistics: impl FnOnce(u64) -> Statistics,
+    ) -> Result<ColumnChunk> {
+        let rows: usize = pages.iter().map(|page| page.rows).sum();
+        let count: usize = pages.iter().map(|page| page.count).sum();
         let mut out = PageSink::new(self.compression);
         let mut body = Vec::new();
         let encoding =
             if dictionary.is_some() { Encoding::RLE_DICTIONARY } else { Encoding::PLAIN };
-        if let Some((entries, _)) = &dictionary {
-            let num_values = entries.len() as u32;
+        if let Some(Dictionary { entries, count, .. }) = &dictionary {
+            let num_values = *count as u32;
             let encoding = Encoding::PLAIN;
-            out.push(entries.to_byte_slice(), |buf| Page::DictionaryPage {
+            out.push(entries, |buf| Page::DictionaryPage {
                 buf,
                 num_values,
                 encoding,
@@ -171,10 +210,10 @@ impl NumberColumn<'_> {
             body.extend((page.levels.len() as u32).to_le_bytes());
             body.extend(&page.levels);
             match (&dictionary, &page.lengths) {
-                (Some((entries, codes)), lengths) => {
-                    let width = (entries.len().max(2) - 1).ilog2() + 1;
+                (Some(Dictionary { count, codes, .. }), lengths) => {
+                    let width = ((*count).max(2) - 1).ilog2() + 1;
                     body.push(width as u8);
-                    hybrid::encode(&codes[index], lengths.as_deref(), width, &mut body);
+                    hybrid::encode(codes[index], lengths.as_deref(), width, &mut body);
                 }
                 (None, None) => body.extend(page.words.to_byte_slice()),
                 (None, Some(lengths)) => {
@@ -196,16 +235,6 @@ impl NumberColumn<'_> {
             offset_index.append_row_count(page.rows as i64);
         }
 
-        let range = match &dictionary {
-            Some((entries, _)) => range(entries.iter().filter_map(|&word| order(word))),
-            None => {
-                range(pages.iter().flat_map(|page| &page.words).filter_map(|&word| order(word)))
-            }
-        };
-        let (least, greatest) =
-            range.map(|(least, greatest)| (bound(least, -1), bound(greatest, 1))).unzip();
-        let statistics =
-            ValueStatistics::new(least, greatest, None, Some((rows - count) as u64), false);
         let metadata = ColumnChunkMetaData::builder(self.leaf.clone())
             .set_compression(self.compression.codec())
             .set_encodings(vec![Encoding::PLAIN, Encoding::RLE, encoding])
@@ -214,13 +243,13 @@ impl NumberColumn<'_> {
             .set_total_uncompressed_size(out.uncompressed as i64)
             .set_dictionary_page_offset(dictionary.is_some().then_some(0))
             .set_data_page_offset(data_offset)
-            .set_statistics(statistics.into());
+            .set_statistics(statistics((rows - count) as u64));
         let offset_index =
             matches!(self.rows, ChosenRows::Indexed(_)).then(|| offset_index.build());
         Ok(ColumnChunk::new(out.sink.into_inner()?.into(), metadata.build()?, rows, offset_index))
     }
 
-    fn pages<W: ArrowNativeType>(&self) -> Vec<PageValues<W>> {
+    pub fn pages<W: ArrowNativeType>(&self) -> Vec<PageValues<W>> {
         let data = self.array.to_data();
         let words = &data.buffer::<W>(0)[..data.len()];
         let nulls = data.nulls().filter(|nulls| nulls.null_count() > 0);

@@ -54,7 +54,7 @@ impl Generator {
         let a = self.relation(depth - 1);
         let other = self.0.u32(..depth).min(1);
         let b = self.relation(other);
-        let query = match self.0.u32(..14) {
+        let query = match self.0.u32(..16) {
             0 => self.row_wise(&a),
             1..=3 => self.window(&a),
             4 | 5 => self.group(&a),
@@ -62,6 +62,7 @@ impl Generator {
             7 | 8 => self.asof(&a, &b),
             9 | 10 => self.join(&a, &b),
             11 | 12 => self.subquery(&a, &b),
+            13 | 14 => self.snapshot(&a),
             _ => self.set(&a, &b),
         };
         format!("({query})")
@@ -246,6 +247,23 @@ impl Generator {
         self.pick(&usual, &risky).replace('#', &rows).replace('@', a).replace('$', b)
     }
 
+    fn snapshot(&mut self, a: &str) -> String {
+        let source = self.any(&["filings", "amended", "moving", "lagged"]);
+        let time = self.pick(&["a.t", "a.t", "a.t - 2"], &["a.t + 3", "last_day(a.t)"]);
+        let rows = format!("FROM {source} FOR SYSTEM_TIME AS OF {time} f WHERE f.tic = a.k");
+        let feature = self.any(&[
+            "SELECT sum(eps) # AND period > a.t - 20",
+            "SELECT count(DISTINCT eps) FILTER (WHERE period >= a.e) #",
+            "SELECT eps # ORDER BY period DESC, eps LIMIT 1",
+            "SELECT sum(eps) FROM (SELECT eps # ORDER BY period DESC, eps LIMIT 3)",
+            "SELECT max(step) FROM (SELECT eps - lag(eps) OVER (ORDER BY period, eps) AS step #)",
+        ]);
+        format!(
+            "SELECT k, t, e, x + coalesce(({}), 0) AS x FROM {a} a",
+            feature.replace('#', &rows)
+        )
+    }
+
     fn set(&mut self, a: &str, b: &str) -> String {
         let (operator, columns) = match self.any(&["UNION ALL", "UNION", "EXCEPT", "INTERSECT ALL"])
         {
@@ -253,7 +271,7 @@ impl Generator {
             other => (other, "k, t, t AS e, 1 AS x"),
         };
         format!(
-            "WITH own AS (SELECT {columns} FROM {a} a) SELECT * FROM own {operator} SELECT {columns} FROM {b} b"
+            "WITH step AS (SELECT {columns} FROM {a} a) SELECT * FROM step {operator} SELECT {columns} FROM {b} b"
         )
     }
 }

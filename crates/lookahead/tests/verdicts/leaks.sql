@@ -115,3 +115,9 @@ SELECT date, eps FROM prices p ASOF JOIN '@/filings.csv' f ON date >= filed;
 SELECT date, random() AS x FROM prices;
 -- "x": now() depends on chance or on the clock | now()
 SELECT date, now() AS x FROM prices;
+-- "total" | FOR SYSTEM_TIME AS OF p.date + 3
+SELECT date, (SELECT sum(eps) FROM filings FOR SYSTEM_TIME AS OF p.date + 3 WHERE tic = p.tic) AS total FROM prices p;
+-- "total" | ?
+SELECT date, (SELECT sum(eps) FROM filings WHERE tic = p.tic AND period BETWEEN p.date - 30 AND p.date) AS total FROM prices p;
+-- "total" | ?
+SELECT date, total FROM prices p, recent(p.tic, last_day(p.date));

@@ -75,3 +75,16 @@ SELECT tic, date, lead(close) OVER (PARTITION BY tic ORDER BY date) / close AS l
 SELECT p.date, f.eps AS label FROM prices p ASOF LEFT JOIN filings f ON p.tic = f.tic AND p.date < f.filed;
 SELECT p.date, m.top AS label FROM prices p LEFT JOIN (SELECT date, max(close) AS top FROM prices GROUP BY date) m ON m.date = p.date + 5;
 SELECT tic, date FROM (SELECT *, avg(close) OVER () FROM prices);
+SELECT date, w.* FROM prices p, LATERAL (
+  SELECT count(*) FILTER (WHERE period > p.date - 9) AS n, median(eps) AS middle
+  FROM moving FOR SYSTEM_TIME AS OF p.date f WHERE f.tic = p.tic AND period > p.date - 30) w;
+SELECT date, (SELECT sum(eps) FROM (FROM amended FOR SYSTEM_TIME AS OF p.date - 1 WHERE tic = p.tic ORDER BY period DESC LIMIT 4)) FROM prices p;
+SELECT date, w.* FROM prices p LEFT JOIN LATERAL (
+  SELECT eps - lag(eps) OVER (ORDER BY period) AS change FROM filings FOR SYSTEM_TIME AS OF p.date
+  WHERE tic = p.tic ORDER BY period DESC LIMIT 1) w ON true;
+SELECT ts, (SELECT sum(eps) FROM filings FOR SYSTEM_TIME AS OF r.ts), (SELECT count(*) FROM lagged FOR SYSTEM_TIME AS OF r.ts) FROM trades r;
+SELECT y.ts, (SELECT sum(size) FROM tokyo FOR SYSTEM_TIME AS OF y.ts), (SELECT sum(tone) FROM news FOR SYSTEM_TIME AS OF y.ts) FROM york y;
+SELECT date, f.eps FROM prices p LEFT JOIN moving FOR SYSTEM_TIME AS OF p.date f ON f.tic = p.tic;
+SELECT date, count(f.eps) FROM prices p LEFT JOIN amended FOR SYSTEM_TIME AS OF p.date f ON f.tic = p.tic GROUP BY date;
+SELECT date, m.eps FROM prices p ASOF LEFT JOIN moving m USING (tic);
+SELECT date, total FROM prices p, recent(p.tic, p.date);

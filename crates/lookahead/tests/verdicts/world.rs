@@ -17,6 +17,8 @@ const SOURCES: &str = "
     CREATE SOURCE filings FROM '@/filings.csv' WITH (key = 'tic', known = 'filed', event = 'period');
     CREATE SOURCE amended FROM '@/filings.csv'
         WITH (key = 'tic', known = 'filed', event = 'period', deleted = 'gone');
+    CREATE SOURCE moving FROM '@/filings.csv'
+        WITH (key = 'tic', known = 'filed', event = 'period', id = 'period', deleted = 'gone');
     CREATE SOURCE lagged FROM '@/filings.csv' WITH (key = 'tic', known = 'filed', delay = '5d');
     CREATE SOURCE monthly FROM '@/filings.csv' WITH (key = 'tic', known = 'period', delay = '1mo');
     CREATE SOURCE trades FROM '@/trades.csv' WITH (key = 'tic', known = 'ts');
@@ -27,6 +29,8 @@ const SOURCES: &str = "
     CREATE SOURCE slow FROM '@/steps.csv' WITH (known = 'step', delay = 3);
     CREATE SOURCE sectors FROM '@/sectors.csv' WITH (static = true);
     CREATE VIEW means AS SELECT tic, date, avg(close) OVER (PARTITION BY tic ORDER BY date) AS mean FROM prices;
+    CREATE MACRO recent(firm, moment) AS TABLE
+        SELECT sum(eps) AS total FROM filings FOR SYSTEM_TIME AS OF moment WHERE tic = firm AND period > moment - 30;
     CREATE FUNCTION overall(x) AS avg(x) OVER ();";
 
 pub struct World {

@@ -4,7 +4,7 @@ mod dialect;
 mod grid;
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use arrow::array::{ArrayRef, StringArray};
 use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
@@ -228,7 +228,7 @@ impl CsvRows<'_> {
     }
 
     fn line_at(&self, at: usize) -> u64 {
-        let mut counted = self.counted.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut counted = thence_error::lock(&self.counted);
         let (from, before) = if counted.0 <= at { *counted } else { (0, 0) };
         let more = memchr_iter(self.dialect.newline, &self.text.as_bytes()[from..at]).count();
         *counted = (at, before + more as u64);
