@@ -25,6 +25,8 @@ pub struct Outer {
     columns: Vec<SymbolicValue>,
     /// All terms of the enclosing query are below this one.
     pub end: Term,
+    /// Whether the subquery has read the row so far.
+    pub is_read: bool,
 }
 
 /// The columns of a [`RowScope`] that one expression reads, which are quick to search.
@@ -69,10 +71,12 @@ impl Prover<'_> {
                 row.schema.maybe_index_of_column(column).map(|index| row.columns[index].clone())
             }
             Expr::OuterReferenceColumn(_, column) => {
-                let find = |outer: &Outer| {
-                    Some(outer.columns[outer.schema.maybe_index_of_column(column)?].clone())
+                let find = |outer: &mut Outer| {
+                    let index = outer.schema.maybe_index_of_column(column)?;
+                    outer.is_read = true;
+                    Some(outer.columns[index].clone())
                 };
-                self.outer.iter().rev().find_map(find)
+                self.outer.iter_mut().rev().find_map(find)
             }
             Expr::ScalarSubquery(subquery) => Some(self.subquery(&subquery.subquery, row, None)),
             _ => return self.computed(expr, row),
@@ -190,6 +194,7 @@ impl Prover<'_> {
             schema: row.schema.clone().into(),
             columns: row.columns.to_vec(),
             end: self.terms.next(),
+            is_read: false,
         });
         let found = (self.relation(plan), self.shared([]));
         self.outer.pop();

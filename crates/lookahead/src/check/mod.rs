@@ -161,7 +161,7 @@ fn prove(bound: &Bound, question: &Question, terms: TermTable) -> Result<(Verdic
     let mut result = prover.relation(plan);
     for (plan, quote) in evaluated {
         let relation = prover.relation(plan);
-        let step = prover.push(ProofStep { kind: StepKind::Evaluated, quote: Some(quote.clone()) });
+        let step = prover.push(StepKind::Evaluated, Some(quote.clone()));
         result.rows.add(&needs_of(&relation.columns).with(&relation.rows).map(|need| {
             need.bounds.clear();
             need.culprit = need.source.map_or(need.culprit, |_| step);

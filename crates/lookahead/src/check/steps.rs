@@ -13,11 +13,15 @@ use thence_plan::source::Source;
 
 use super::Prover;
 use super::needs::{Needs, StepId};
+use super::terms::Term;
 
 /// One use of a proof rule, with the SQL text that it applies to.
 pub struct ProofStep {
     pub kind: StepKind,
     pub quote: Option<Quote>,
+    /// Identifies the correlated subquery whose rows this step combines, if it does. The cure for a
+    /// leak is then to bound the subquery, and not to change the step.
+    subquery: Option<Term>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -82,7 +86,7 @@ impl Prover<'_> {
             _ => (kind, None),
         };
         let quote = call.map(|(_, quote)| quote).or(site.map(|site| &site.quote)).cloned();
-        self.push(ProofStep { kind, quote })
+        self.push(kind, quote)
     }
 
     /// Adds a step that quotes the first site in `plan`.
@@ -92,11 +96,15 @@ impl Prover<'_> {
             quote = Site::of(node).map(|site| site.mark.quote.clone());
             Ok(if quote.is_some() { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
         });
-        self.push(ProofStep { kind, quote })
+        self.push(kind, quote)
     }
 
-    pub(super) fn push(&mut self, step: ProofStep) -> StepId {
-        self.steps.push(step);
+    pub(super) fn push(&mut self, kind: StepKind, quote: Option<Quote>) -> StepId {
+        use StepKind::{Aggregate, Distinct, DistinctOn, Limit, Window};
+        let combines = matches!(kind, Aggregate { .. } | Distinct | DistinctOn | Limit | Window(_));
+        let subquery =
+            self.outer.last().filter(|outer| combines && outer.is_read).map(|outer| outer.end);
+        self.steps.push(ProofStep { kind, quote, subquery });
         self.steps.len() - 1
     }
 
@@ -157,12 +165,13 @@ pub fn how_to_declare(table: &str) -> String {
 impl ProofStep {
     pub fn is_same(&self, other: &Self) -> bool {
         let are_alike = std::mem::discriminant(&self.kind) == std::mem::discriminant(&other.kind);
-        are_alike
-            && self
-                .quote
-                .as_ref()
-                .zip(other.quote.as_ref())
-                .is_some_and(|(quote, other)| quote.is_same(other))
+        self.subquery.is_some() && self.subquery == other.subquery
+            || are_alike
+                && self
+                    .quote
+                    .as_ref()
+                    .zip(other.quote.as_ref())
+                    .is_some_and(|(quote, other)| quote.is_same(other))
     }
 
     fn words(&self) -> String {
@@ -206,7 +215,7 @@ impl ProofStep {
         let running = format!("OVER (PARTITION BY … ORDER BY {time})");
         let bounded = format!("WHERE inner.{usable} <= outer.{time}");
         let label = message!("; for a label, pass {} with its name", Setting::Allow);
-        match &self.kind {
+        match if self.subquery.is_some() { &StepKind::Subquery } else { &self.kind } {
             StepKind::Source(_) if known == time && usable != known => (
                 format!("a row of {name} is not usable until {usable}"),
                 message!("select {} as a column, and name that with {}", usable, Setting::Time),
@@ -305,7 +314,7 @@ impl ProofStep {
             ),
             StepKind::Subquery => (
                 format!("this subquery sees {later}"),
-                format!("bound it by the outer row's time, with {bounded}").into(),
+                format!("read {name} FOR SYSTEM_TIME AS OF outer.{time}, or add {bounded}").into(),
             ),
             StepKind::Recursion => (
                 format!("a recursive query may see {later}"),

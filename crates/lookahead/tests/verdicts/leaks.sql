@@ -87,9 +87,9 @@ SELECT * FROM prices p WHERE EXISTS (SELECT 1 FROM prices q WHERE q.tic = p.tic 
 SELECT * FROM prices WHERE date NOT IN (SELECT filed FROM filings);
 -- the set of rows: this subquery | SELECT close FROM prices
 SELECT * FROM prices WHERE close + 20 > ALL (SELECT close FROM prices);
--- the set of rows: a snapshot | FOR SYSTEM_TIME AS OF DATE '2024-03-10'
+-- the set of rows: this snapshot | FOR SYSTEM_TIME AS OF DATE '2024-03-10'
 SELECT date, eps FROM prices JOIN filings FOR SYSTEM_TIME AS OF DATE '2024-03-10' USING (tic) WHERE volume < 99;
--- the set of rows: a snapshot | FOR SYSTEM_TIME AS OF '2024-03-10'
+-- the set of rows: this snapshot | FOR SYSTEM_TIME AS OF '2024-03-10'
 FROM filings FOR SYSTEM_TIME AS OF '2024-03-10';
 -- the set of rows: LIMIT 10 | LIMIT 10
 FROM prices LIMIT 10;
@@ -117,7 +117,7 @@ SELECT date, random() AS x FROM prices;
 SELECT date, now() AS x FROM prices;
 -- "total" | FOR SYSTEM_TIME AS OF p.date + 3
 SELECT date, (SELECT sum(eps) FROM filings FOR SYSTEM_TIME AS OF p.date + 3 WHERE tic = p.tic) AS total FROM prices p;
--- "total" | ?
+-- "total": this subquery | sum(eps)
 SELECT date, (SELECT sum(eps) FROM filings WHERE tic = p.tic AND period BETWEEN p.date - 30 AND p.date) AS total FROM prices p;
--- "total" | ?
+-- "total": this snapshot | FOR SYSTEM_TIME AS OF moment
 SELECT date, total FROM prices p, recent(p.tic, last_day(p.date));
