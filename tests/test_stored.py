@@ -1,5 +1,6 @@
 """What earlier releases stored still opens. `stored/` has a sample of each format version."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -24,7 +25,14 @@ def test_a_checkpoint_goes_on(folder):
         before = before.upper()
     Path("out.csv").write_text(before)
     stream("-f", "job.sql", "-o", "out.csv", "--checkpoint", "state", stdin=ROWS)
-    assert text_of("out.csv") == before + whole[len(before) :]
+    after = text_of("out.csv")
+    assert after.startswith(before)
+    # Earlier releases rounded a float aggregate at each row.
+    ours, expected = (
+        [re.sub(r"-?\d+\.\d+", lambda found: f"{float(found[0]):.11g}", line) for line in lines]
+        for lines in (after.splitlines(), whole.splitlines())
+    )
+    assert ours[before.count("\n") :] == expected[before.count("\n") :]
 
 
 JOB = """CREATE SOURCE a FROM 'a.csv' WITH (known = 't');

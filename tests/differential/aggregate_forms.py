@@ -52,6 +52,8 @@ def frames(near, far):
     )
 
 
+EXCLUDED = "EXCLUDE <CURRENT ROW|GROUP|TIES|NO OTHERS>"
+AROUND = "BETWEEN 2 PRECEDING AND 2 FOLLOWING"
 HOUR, DAY, MONTH = (f"INTERVAL '1 {unit}'" for unit in ["hour", "day", "month"])
 BY_GROUP = "OVER (PARTITION BY g ORDER BY"
 WINDOWS = [
@@ -65,6 +67,12 @@ WINDOWS = [
     f"{MEMBERS} {{moment}} <ASC|DESC> RANGE {frames(HOUR, MONTH)})",
     f"{MEMBERS} {{moment}} RANGE {frames(DAY, DAY)})",
     f"{MEMBERS} {{length}} RANGE {frames(HOUR, DAY)})",
+    f"{MEMBERS} {{small}} <GROUPS|RANGE> {frames(1, 2)} {EXCLUDED})",
+    f"{MEMBERS} i // 2, i ROWS {frames(1, 3)} EXCLUDE CURRENT ROW) + 0 * {{small}}",
+    f"<count|min|avg|median|stddev>({{modest}}) {BY_GROUP} i // 2 RANGE {AROUND} {EXCLUDED})",
+    f"count(DISTINCT {{small}}) {BY_GROUP} i // 2 GROUPS {AROUND} {EXCLUDED})",
+    f"<list|first_value|last_value>({{small}}) {BY_GROUP} i ROWS {AROUND} {EXCLUDED})",
+    f"fill({{modest}}::DOUBLE) {BY_GROUP} i * i)",
     "count(*) OVER (PARTITION BY g, {any})",
     f"<rank|dense_rank|percent_rank|cume_dist>() {BY_GROUP} {{any}} <ASC|DESC>)",
     f"rank() {BY_GROUP} {{small}}) - row_number() {BY_GROUP} i DESC)",

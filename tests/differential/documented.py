@@ -34,6 +34,11 @@ def null_for_nan(ours, theirs):
     )
 
 
+def is_near_zero(ours, theirs):
+    """DuckDB's rounding can leave a little where the true answer is zero."""
+    return ours == 0 and isinstance(theirs, float) and abs(theirs) < 1e-12
+
+
 def within_a_millisecond(ours, theirs):
     pairs = zip(leaves(ours), leaves(theirs), strict=True)
     return all(our == their or abs(our - their) < 1_000_000 for our, their in pairs)
@@ -131,6 +136,7 @@ DIFFERENCES = {
     "a variance or a regression is NaN": Allowed(
         "^(var|stddev|covar|corr|regr)", is_wild, lambda ours, _: any(map(is_nan, leaves(ours)))
     ),
+    "are exact until": Allowed("^(covar|corr|regr|skewness)", answers=is_near_zero),
     "A quantile of decimals": Allowed(r"quantile_cont\(decimal"),
     "mean of elapsed times": Allowed(r"avg\(elapsed", answers=within_a_millisecond),
     "beside an infinity": Allowed(

@@ -53,7 +53,7 @@ def test_a_form_agrees_with_its_oracle(form, kind):
 # These have no one answer to compare, and have tests of their own here or in the .slt files.
 OF_THEIR_OWN = {
     *["now", "current_timestamp", "current_date", "today", "current_time", "version"],
-    *["random", "rand", "uuid", "grouping"],
+    *["random", "rand", "uuid", "grouping", "ewma", "ewm_std"],
     *["approx_median", "approx_percentile_cont", "approx_percentile_cont_with_weight"],
 }
 # The planner calls these for operators and subqueries, which have forms.

@@ -263,11 +263,11 @@ def test_windows_give_what_a_loop_does(kind, inner):
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"window": "1h"}, "needs both window"),
+        ({"window": "1h"}, "needs both `window`"),
         ({"window": "0s", "aggregate": "count(*)"}, "above zero"),
         ({"window": "1h", "aggregate": "k"}, "not an aggregate"),
         ({"window": "1h", "aggregate": "sum(cnets)"}, 'no column "cnets"'),
-        ({"window": "1h", "aggregate": "count(*)) w; SELECT (1"}, "cannot read aggregate"),
+        ({"window": "1h", "aggregate": "count(*)) w; SELECT (1"}, "cannot read `aggregate`"),
         ({"window": "1h", "aggregate": "count(*)", "within": "1h"}, "cannot be combined"),
     ],
 )

@@ -19,10 +19,9 @@ use thence_functions::order::{canonical, has_sort_form, normal};
 use thence_functions::{MapDataFusionError, exactly, external, fit_results};
 use thence_kernels::KeyTable;
 
-use crate::accumulators::{
-    ContinuousPercentile, Correlations, Determination, Dispersion, Extreme, Quantile,
-};
+use crate::accumulators::{ContinuousPercentile, Determination, Dispersion, Extreme, Quantile};
 use crate::batch::record;
+use crate::exact_groups::ExactGroups;
 use crate::expression::with_types;
 use crate::{Batch, keys};
 
@@ -85,17 +84,20 @@ impl Aggregate {
         accumulator(&self.function)
     }
 
-    fn groups_accumulator(&self, is_resumable: bool) -> Result<Box<dyn GroupsAccumulator>> {
+    fn exact(&self) -> Option<ExactGroups> {
+        ExactGroups::of(&self.function, &self.arguments.first()?.1)
+    }
+
+    fn groups_accumulator(&self) -> Result<Box<dyn GroupsAccumulator>> {
+        if let Some(exact) = self.exact() {
+            return Ok(Box::new(exact));
+        }
         let function = self.function.clone();
         let name = self.function.fun().name();
         Ok(match (name, &self.data_type) {
             ("min" | "max", DataType::Float64) => extremes::<Float64Type>(name),
             ("min" | "max", DataType::Float32) => extremes::<Float32Type>(name),
-            ("corr", _) => Box::new(Correlations::default()),
-            _ if function.groups_accumulator_supported()
-                && (ours(&function)?.is_none()
-                    || (!is_resumable && Dispersion::named(name).is_some())) =>
-            {
+            _ if function.groups_accumulator_supported() && ours(&function)?.is_none() => {
                 function.create_groups_accumulator().map_df_err()?
             }
             _ => Box::new(GroupsAccumulatorAdapter::new(move || {
@@ -107,7 +109,7 @@ impl Aggregate {
     /// Starts with no groups.
     pub fn start(&self, mode: AccumulationMode) -> Result<Accumulation> {
         let AccumulationMode { is_distinct, is_resumable } = mode;
-        let accumulator = self.groups_accumulator(is_resumable)?;
+        let accumulator = self.groups_accumulator()?;
         let seen = is_distinct.then(KeyTable::default);
         Ok(Accumulation {
             aggregate: self.clone(),
@@ -213,7 +215,7 @@ impl Accumulation {
 
     fn take_up(&mut self, state: &RecordBatch) -> Result<()> {
         let count = state.num_rows();
-        self.accumulator = self.aggregate.groups_accumulator(true)?;
+        self.accumulator = self.aggregate.groups_accumulator()?;
         self.accumulator
             .merge_batch(state.columns(), &(0..count).collect::<Vec<_>>(), count)
             .map_df_err()
@@ -227,6 +229,9 @@ impl Accumulation {
                 with_types(seen, self.aggregate.arguments[..width].iter().map(|(_, to)| to))?;
             table.intern(&keys::whole(seen.columns(), 0)?);
             self.kept = Some(vec![seen]);
+        }
+        if self.aggregate.exact().is_some() {
+            return self.take_up(state);
         }
         self.take_up(&record(
             current_state(&self.aggregate.function, state.columns())?,

@@ -3,14 +3,13 @@
 //! Checkpoints hold their states, so each accepts a state in the layout that DataFusion's gives.
 
 use std::cmp::Ordering;
-use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, UInt64Array};
+use arrow::array::{Array, ArrayRef, AsArray, Float64Array};
 use arrow::compute::{cast, concat};
 use arrow::datatypes::{DataType, Float64Type, UInt64Type};
 use datafusion_common::utils::SingleRowListArrayBuilder;
-use datafusion_common::{Result, ScalarValue, internal_err, not_impl_err};
-use datafusion_expr::{Accumulator, EmitTo, GroupsAccumulator};
+use datafusion_common::{Result, ScalarValue, internal_err};
+use datafusion_expr::Accumulator;
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion_physical_expr::expressions::Literal;
 use thence_error::query_error;
@@ -266,81 +265,5 @@ impl Accumulator for Determination {
 
     fn size(&self) -> usize {
         self.0.size()
-    }
-}
-
-/// `corr` by groups. DataFusion's adds up plain squares, which lose the spread of large values.
-#[derive(Default)]
-pub struct Correlations(Vec<Comoments>);
-
-impl GroupsAccumulator for Correlations {
-    fn update_batch(
-        &mut self,
-        values: &[ArrayRef],
-        groups: &[usize],
-        keep: Option<&BooleanArray>,
-        count: usize,
-    ) -> Result<()> {
-        self.0.resize(count, Comoments::EMPTY);
-        let [xs, ys] = [0, 1].map(|index| values[index].as_primitive::<Float64Type>());
-        for (row, ((x, y), &group)) in xs.iter().zip(ys).zip(groups).enumerate() {
-            if let Some((x, y)) = x.zip(y)
-                && keep.is_none_or(|keep| keep.is_valid(row) && keep.value(row))
-            {
-                self.0[group].add(x, y);
-            }
-        }
-        Ok(())
-    }
-
-    fn evaluate(&mut self, emit_to: EmitTo) -> Result<ArrayRef> {
-        let groups = emit_to.take_needed(&mut self.0);
-        Ok(Arc::new(groups.into_iter().map(Comoments::correlation).collect::<Float64Array>()))
-    }
-
-    fn state(&mut self, emit_to: EmitTo) -> Result<Vec<ArrayRef>> {
-        let groups = emit_to.take_needed(&mut self.0);
-        let floats = |pairs: &Comoments| {
-            let Comoments { sums: [x, y], products, squares: [xx, yy], pivots: [x0, y0], .. } =
-                *pairs;
-            [x, y, products, xx, yy, x0, y0]
-        };
-        let counts = UInt64Array::from_iter_values(groups.iter().map(|pairs| pairs.count as u64));
-        let column = |index: usize| {
-            Arc::new(Float64Array::from_iter_values(
-                groups.iter().map(|pairs| floats(pairs)[index]),
-            )) as ArrayRef
-        };
-        Ok([Arc::new(counts) as ArrayRef].into_iter().chain((0..7).map(column)).collect())
-    }
-
-    /// A state without the last two columns has sums that are measured from zero.
-    fn merge_batch(&mut self, states: &[ArrayRef], groups: &[usize], count: usize) -> Result<()> {
-        self.0.resize(count, Comoments::EMPTY);
-        for (row, &group) in groups.iter().enumerate() {
-            let float = |index: usize| {
-                states
-                    .get(index + 1)
-                    .map_or(0.0, |column| column.as_primitive::<Float64Type>().value(row))
-            };
-            let [x, y, products, xx, yy, x0, y0] = std::array::from_fn(float);
-            let count = states[0].as_primitive::<UInt64Type>().value(row) as f64;
-            self.0[group] = self.0[group].merge(Comoments {
-                count,
-                pivots: [x0, y0],
-                sums: [x, y],
-                squares: [xx, yy],
-                products,
-            });
-        }
-        Ok(())
-    }
-
-    fn convert_to_state(&self, _: &[ArrayRef], _: Option<&BooleanArray>) -> Result<Vec<ArrayRef>> {
-        not_impl_err!("rows are always added to their groups")
-    }
-
-    fn size(&self) -> usize {
-        self.0.capacity() * size_of::<Comoments>()
     }
 }

@@ -1,21 +1,25 @@
 //! An aggregate of one group whose values do not fit in memory.
 //!
 //! The values are sorted on disk, and the aggregate's own accumulator is given only those that
-//! decide it: the middle ones for a median, the commonest for a mode, and one of each for
+//! decide it: the middle ones for a median or a quantile, the commonest for a mode, and one of each for
 //! `DISTINCT`.
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, Float64Array, RecordBatch, UInt32Array};
 use arrow::compute::{
-    SortOptions, and, filter_record_batch, is_not_null, partition, take_record_batch,
+    SortOptions, and, concat, filter_record_batch, is_not_null, partition, take_record_batch,
 };
-use arrow::datatypes::UInt64Type;
+use arrow::datatypes::{DataType, Float64Type, UInt64Type};
 use datafusion_common::ScalarValue;
 use thence_error::Result;
-use thence_functions::MapDataFusionError;
+use thence_functions::order::canonical;
+use thence_functions::{MapDataFusionError, exactly};
 use thence_runtime::{Buckets, batch_of, ready, then};
 
 use crate::QueryContext;
 use crate::accumulation::{Accumulation, AccumulationMode, Aggregate};
+use crate::accumulators::Quantile;
 use crate::context::too_large;
 use crate::sorter::Sorter;
 use crate::spool::numbers;
@@ -31,8 +35,14 @@ pub fn aggregate(
         .start(AccumulationMode { is_distinct: aggregate.is_distinct, is_resumable: false })?;
     let bytes = query.piece_bytes() / 4;
     let name = aggregate.function.fun().name();
-    let can_sort = aggregate.arguments.len() == 1
-        && (aggregate.is_distinct != matches!(name, "median" | "mode"));
+    let quantile = Quantile::of(&aggregate.function)?.filter(|_| name != "median");
+    let can_sort = match quantile {
+        Some(_) => !aggregate.is_distinct,
+        None => {
+            aggregate.arguments.len() == 1
+                && (aggregate.is_distinct != matches!(name, "median" | "mode"))
+        }
+    };
     let limit = if can_sort { query.piece_bytes() } else { query.share.memory / 2 };
     let mut memory = query.pool.resources.reservation();
     for batch in buckets.read(bucket, bytes) {
@@ -63,6 +73,14 @@ pub fn aggregate(
     let values = then(ready(buckets.pieces(bucket, bytes).into_iter().map(Ok)), present);
     let sorter = Sorter::of(values, query, vec![(0, SortOptions::default())])?;
     let count = sorter.rows();
+    if let Some(quantile) = quantile {
+        let ranks = quantile.ranks(count).expect("it has many values");
+        let found = query.pool.scope(|workers| at_ranks(workers.run(sorter.finish()?), ranks))?;
+        let found = canonical(&exactly(&found, &DataType::Float64)?);
+        let found = found.as_primitive::<Float64Type>();
+        let value = quantile.among(count, |rank| found.value(rank - ranks[0]));
+        return exactly(&(Arc::new(Float64Array::from(vec![value])) as _), &aggregate.data_type);
+    }
     let mut narrowed = aggregate.start(AccumulationMode::default())?;
     query.pool.scope(|workers| {
         let sorted = workers.run(sorter.finish()?);
@@ -70,7 +88,7 @@ pub fn aggregate(
             _ if aggregate.is_distinct => {
                 one_of_each(sorted, &mut narrowed, query.share.memory / 2, &aggregate.text)
             }
-            "median" => middle(sorted, count, &mut narrowed),
+            "median" => give(at_ranks(sorted, [(count - 1) / 2, count / 2])?, &mut narrowed),
             _ => commonest(sorted, &mut narrowed),
         }
     })?;
@@ -82,22 +100,21 @@ fn give(values: ArrayRef, to: &mut Accumulation) -> Result<()> {
     to.add(&(vec![values], None), &groups, 1)
 }
 
-fn middle(
+/// Returns the values from one rank to another, inclusive.
+fn at_ranks(
     sorted: impl Iterator<Item = Result<RecordBatch>>,
-    count: usize,
-    to: &mut Accumulation,
-) -> Result<()> {
+    [low, high]: [usize; 2],
+) -> Result<ArrayRef> {
     let mut first = 0;
+    let mut found = Vec::new();
     for batch in sorted {
         let batch = batch?;
-        let start = ((count - 1) / 2).max(first);
-        let end = (count / 2 + 1).min(first + batch.num_rows());
-        if start < end {
-            give(batch.column(0).slice(start - first, end - start), to)?;
-        }
+        let start = low.max(first);
+        let end = (high + 1).min(first + batch.num_rows());
+        found.extend((start < end).then(|| batch.column(0).slice(start - first, end - start)));
         first += batch.num_rows();
     }
-    Ok(())
+    Ok(concat(&found.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
 }
 
 /// Calls `each` with the first row of every run of equal values in a batch, the runs' lengths, and

@@ -1,10 +1,11 @@
-//! The aggregates that DataFusion lacks: mode, skewness, and the k least or greatest.
+//! The aggregates that DataFusion lacks: mode, skewness, the k least or greatest, and the
+//! `arg_min` and `arg_max` of a frame.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray};
-use arrow::compute::{SortOptions, sort_to_indices, take};
+use arrow::compute::{SortOptions, cast, concat, sort_to_indices, take};
 use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, Int64Type};
 use datafusion_common::{Result, ScalarValue, exec_err, plan_err};
 use datafusion_expr::function::{AccumulatorArgs, StateFieldsArgs};
@@ -13,7 +14,11 @@ use foldhash::HashMap;
 use thence_kernels::sliding::Moments;
 
 use crate::external;
-use crate::order::{normal, sort_form};
+use crate::order::{comparable, normal, sort_form};
+
+/// The names of `arg_min` and `arg_max` as window functions, which take no `ORDER BY` of their own.
+pub const ARG_MIN: &str = "arg min";
+pub const ARG_MAX: &str = "arg max";
 
 /// The most values that `min(x, k)` keeps.
 const MAX_KEPT: i64 = 1_000_000;
@@ -23,6 +28,7 @@ enum AggregateKind {
     Mode,
     Skewness,
     TopK { descending: bool },
+    ArgExtreme { descending: bool },
 }
 
 /// One of this module's aggregates: its name, kind and signature.
@@ -36,6 +42,8 @@ pub fn functions() -> impl Iterator<Item = AggregateUDF> {
         ("skewness", AggregateKind::Skewness),
         ("min_k", least),
         ("max_k", greatest),
+        (ARG_MIN, AggregateKind::ArgExtreme { descending: false }),
+        (ARG_MAX, AggregateKind::ArgExtreme { descending: true }),
     ];
     all.into_iter()
         .map(|(name, kind)| Ours(name, kind, Signature::user_defined(Volatility::Immutable)).into())
@@ -52,7 +60,9 @@ impl AggregateUDFImpl for Ours {
 
     fn coerce_types(&self, given: &[DataType]) -> Result<Vec<DataType>> {
         match (self.1, given) {
-            (AggregateKind::Mode, [_]) => Ok(given.to_vec()),
+            (AggregateKind::Mode, [_]) | (AggregateKind::ArgExtreme { .. }, [_, _]) => {
+                Ok(given.to_vec())
+            }
             (AggregateKind::Skewness, [x]) if x.is_numeric() || x.is_null() => {
                 Ok(vec![DataType::Float64])
             }
@@ -65,8 +75,8 @@ impl AggregateUDFImpl for Ours {
 
     fn return_type(&self, given: &[DataType]) -> Result<DataType> {
         Ok(match self.1 {
-            AggregateKind::Mode | AggregateKind::Skewness => given[0].clone(),
             AggregateKind::TopK { .. } => DataType::new_list(given[0].clone(), true),
+            _ => given[0].clone(),
         })
     }
 
@@ -76,6 +86,9 @@ impl AggregateUDFImpl for Ours {
             AggregateKind::Mode => vec![values, DataType::new_list(DataType::Int64, true)],
             AggregateKind::Skewness => vec![DataType::Float64; 4],
             AggregateKind::TopK { .. } => vec![values, DataType::Int64],
+            AggregateKind::ArgExtreme { .. } => {
+                arguments.input_fields.iter().map(|field| field.data_type().clone()).collect()
+            }
         };
         let field = |(index, data_type)| {
             Arc::new(Field::new(format!("{}[{index}]", arguments.name), data_type, true))
@@ -99,6 +112,10 @@ impl AggregateUDFImpl for Ours {
             AggregateKind::Skewness => Box::new(Skewness(Moments::EMPTY)),
             AggregateKind::TopK { descending } => {
                 Box::new(TopK { item, descending, k: 0, kept: Vec::new() })
+            }
+            AggregateKind::ArgExtreme { descending } => {
+                let nulls = arguments.expr_fields.iter().map(|field| field.data_type().try_into());
+                Box::new(ArgExtreme { descending, best: nulls.collect::<Result<_>>()? })
             }
         })
     }
@@ -294,5 +311,50 @@ impl Accumulator for TopK {
 
     fn size(&self) -> usize {
         size_of::<Self>() + self.kept.capacity() * self.kept.first().map_or(0, ScalarValue::size)
+    }
+}
+
+/// The accumulator of the value in the first row that has the least key, or the greatest.
+#[derive(Debug)]
+struct ArgExtreme {
+    descending: bool,
+    /// The value and its key, which are null until there is a row in which neither is.
+    best: Vec<ScalarValue>,
+}
+
+impl Accumulator for ArgExtreme {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        let after_best = |index: usize| {
+            let best = self.best[index].to_array()?;
+            Ok(concat(&[&best, &cast(&values[index], best.data_type())?])?) as Result<ArrayRef>
+        };
+        let columns = [after_best(0)?, after_best(1)?];
+        let options = SortOptions { descending: self.descending, nulls_first: false };
+        let keys = comparable([(&columns[1], options)].into_iter()).map_err(external)?;
+        let nulls = columns.each_ref().map(|column| column.logical_nulls());
+        let counted = (0..keys.num_rows())
+            .filter(|&row| nulls.iter().flatten().all(|nulls| nulls.is_valid(row)));
+        if let Some(row) = counted.min_by_key(|&row| keys.row(row)) {
+            let cell =
+                |column: &ArrayRef| Ok(ScalarValue::try_from_array(column, row)?.compacted());
+            self.best = columns.iter().map(cell).collect::<Result<_>>()?;
+        }
+        Ok(())
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue> {
+        Ok(self.best[0].clone())
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>> {
+        Ok(self.best.clone())
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
+        self.update_batch(states)
+    }
+
+    fn size(&self) -> usize {
+        self.best.iter().map(ScalarValue::size).sum()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, ListArray};
+use arrow::array::{ArrayRef, AsArray, IntervalMonthDayNanoArray, ListArray};
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::{
     DataType, Field, Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, TimeUnit,
@@ -17,11 +17,11 @@ use crate::bounded::too_much;
 use crate::clocks::{clocks, date, from_clocks, midnight, time_type};
 use crate::epochs::{nanos, times};
 use crate::limits::GENERATED_BYTES;
-use crate::native::{Call, Literals, Native, all, takes_integer};
-use crate::types;
+use crate::native::{Call, Literals, Native, all, for_each_row, takes_integer};
 use crate::types::{INTERVAL, is_calendar, zone_of};
+use crate::{exactly, ticks, types};
 
-/// The names of the functions that add an interval to a time with a zone, and subtract one from it.
+/// The names of the functions that add an interval to a timestamp, and subtract one from it.
 pub const LATER: &str = "later by";
 pub const EARLIER: &str = "earlier by";
 
@@ -41,20 +41,49 @@ pub fn shifted(instant: i128, span: IntervalMonthDayNano, sign: i64, zone: Optio
         + i128::from(sign) * i128::from(span.nanoseconds)
 }
 
+/// The length of `span` in ticks of the type `time`, if that is whole and the same at every time.
+pub(crate) fn fixed_ticks(span: IntervalMonthDayNano, time: &DataType) -> Option<i64> {
+    let is_fixed = span.months == 0 && (span.days == 0 || zone_of(time).is_none());
+    let length = i128::from(span.days) * i128::from(DAY) + i128::from(span.nanoseconds);
+    let tick = i128::from(types::tick(time));
+    (is_fixed && length % tick == 0).then(|| (length / tick).try_into().ok())?
+}
+
+/// Moves timestamps by one interval with a plain addition. Returns `None` if that would not do.
+fn by_fixed_length(
+    instants: &ArrayRef,
+    spans: &IntervalMonthDayNanoArray,
+    sign: i64,
+) -> Result<Option<ArrayRef>> {
+    let only = spans.iter().next().flatten().filter(|_| spans.len() == 1);
+    let step = only.and_then(|span| fixed_ticks(span, instants.data_type())?.checked_mul(sign));
+    let Some(step) = step else { return Ok(None) };
+    let given = ticks(instants)?;
+    let overflows = |any, tick: &i64| any | tick.overflowing_add(step).1;
+    if given.values().iter().fold(false, overflows) {
+        return Ok(None);
+    }
+    let moved: ArrayRef = Arc::new(given.unary::<_, Int64Type>(|tick| tick + step));
+    exactly(&moved, instants.data_type()).map(Some)
+}
+
 fn shift(name: &str, sign: i64) -> Native {
     let types =
         |given: &[DataType], _: Literals<'_>| Some((given.to_vec(), given.first()?.clone()));
     let run = move |call: Call<'_>| {
         let zone = zone_of(call.returns);
-        let pairs = nanos(&call.arguments[0])?
-            .zip(call.arguments[1].as_primitive::<IntervalMonthDayNanoType>());
+        let spans = call.arguments[1].as_primitive::<IntervalMonthDayNanoType>();
+        if let Some(moved) = by_fixed_length(&call.arguments[0], spans, sign)? {
+            return Ok(moved);
+        }
+        let pairs = nanos(&call.arguments[0])?.zip(for_each_row(spans));
         let moved = pairs.map(|(time, span)| {
             Ok(time.zip(span).map(|(time, span)| shifted(time, span, sign, zone)))
         });
         times(moved, call.returns)
     };
     let sign = if sign < 0 { '-' } else { '+' };
-    Native::new(name, "a time and an interval", types, run).spelled(move |given| {
+    Native::new(name, "a time and an interval", types, run).with_constant(1).spelled(move |given| {
         format!("{} {sign} {}", given[0].schema_name(), given[1].schema_name())
     })
 }

@@ -2,15 +2,19 @@
 
 use std::sync::{Arc, LazyLock};
 
-use datafusion_common::DFSchema;
+use arrow::datatypes::DataType;
 use datafusion_common::config::ConfigOptions;
-use datafusion_expr::Expr;
+use datafusion_common::tree_node::{Transformed, TreeNode};
+use datafusion_common::{DFSchema, ScalarValue};
+use datafusion_expr::Operator::{Minus, Plus};
 use datafusion_expr::execution_props::ExecutionProps;
 use datafusion_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion_expr::{BinaryExpr, Expr, ExprSchemable};
 use datafusion_physical_expr::{PhysicalExpr, create_physical_expr};
 use thence_error::Result;
 
-use crate::MapDataFusionError;
+use crate::calendar::fixed_ticks;
+use crate::{BUILT_IN, EARLIER, LATER, MapDataFusionError};
 
 pub static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
     let mut options = ConfigOptions::new();
@@ -27,7 +31,22 @@ pub fn properties() -> ExecutionProps {
     properties
 }
 
+/// Replaces a timestamp plus or minus a fixed length with our function. Arrow would take each row
+/// through a calendar, which costs more than an as-of join of it.
+fn without_calendar(term: Expr, schema: &DFSchema) -> Transformed<Expr> {
+    if let Expr::BinaryExpr(BinaryExpr { left, op: op @ (Plus | Minus), right }) = &term
+        && let Some(ScalarValue::IntervalMonthDayNano(Some(span))) = right.as_literal()
+        && let Ok(time @ DataType::Timestamp(..)) = left.get_type(schema)
+        && fixed_ticks(*span, &time).is_some()
+    {
+        let function = &BUILT_IN.scalar[if *op == Plus { LATER } else { EARLIER }];
+        return Transformed::yes(function.call(vec![(**left).clone(), (**right).clone()]));
+    }
+    Transformed::no(term)
+}
+
 pub fn physical(expr: &Expr, schema: &DFSchema) -> Result<Arc<dyn PhysicalExpr>> {
-    create_physical_expr(expr, schema, &properties(), &PhysicalPlanningContext::default())
+    let expr = expr.clone().transform_up(|term| Ok(without_calendar(term, schema))).map_df_err()?;
+    create_physical_expr(&expr.data, schema, &properties(), &PhysicalPlanningContext::default())
         .map_df_err()
 }

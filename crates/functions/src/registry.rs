@@ -9,8 +9,9 @@ use foldhash::HashMap;
 use thence_parser::Macro;
 
 use crate::{
-    aggregates, arithmetic, buckets, calendar, casts, comparisons, epochs, lists, mathematics,
-    means, native, now, only, parts, patterns, prepared, ranks, synonyms, text, time_formats,
+    aggregates, arithmetic, buckets, calendar, casts, comparisons, decay, declared, epochs, lists,
+    mathematics, means, native, now, only, parts, patterns, prepared, ranks, synonyms, text,
+    time_formats,
 };
 
 /// The built-in functions of each kind, keyed by name and by alias.
@@ -90,7 +91,9 @@ pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
     let scalar = scalar.into_iter().map(prepared::prepared).collect();
     let mut aggregate = datafusion_functions_aggregate::all_default_aggregate_functions();
     aggregate.extend(aggregates::functions().chain([means::function()]).map(Arc::new));
-    let window = datafusion_functions_window::all_default_window_functions();
+    aggregate.extend(decay::functions().into_iter().chain(declared::aggregates()).map(Arc::new));
+    let mut window = datafusion_functions_window::all_default_window_functions();
+    window.push(declared::fill().into());
     let window = window.into_iter().map(ranks::signed).collect();
     let higher_order = datafusion_functions_nested::all_default_higher_order_functions();
     BuiltIn {

@@ -5,11 +5,13 @@
 
 mod axis;
 pub mod calendar;
+pub mod decay;
 pub mod exact;
 mod history;
 mod key_table;
 mod keys;
 mod number;
+mod order_statistics;
 pub mod ranges;
 mod rows_by_key;
 mod rule;
@@ -27,6 +29,7 @@ pub use history::{Cursor, History};
 pub use key_table::{KeyTable, NO_KEY};
 pub use keys::{Key, KeyBuilder, KeyPart, Keys};
 pub use number::Number;
+pub use order_statistics::OrderStatistics;
 pub use rows_by_key::RowsByKey;
 pub use rule::{At, Direction, Event, Known, Rule, Usable, Versions};
 pub use span::{Span, SpanError};

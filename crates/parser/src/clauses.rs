@@ -263,7 +263,7 @@ impl AsOfClauses {
 }
 
 impl SnapshotTime {
-    fn of(hint: &Expr) -> Result<Self> {
+    pub(crate) fn of(hint: &Expr) -> Result<Self> {
         if let Some((mark, [time])) = terms::as_call(hint)
             && marks::name_of(mark) == Some(marks::AS_OF)
             && let Some(time) = terms::plain(time)

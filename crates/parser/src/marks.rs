@@ -17,14 +17,15 @@
 //!
 //! Tokens keep their spans, so errors still point at what the user wrote.
 
-use sqlparser::ast::Ident;
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::Parser;
-use sqlparser::tokenizer::{Span, Token, TokenWithSpan};
+use sqlparser::tokenizer::{Token, TokenWithSpan};
 use thence_error::{Result, query_error};
 
-use crate::Point;
-use crate::tokens::{parser, says, says_any, syntax_error, tokenize};
+pub use crate::respelling::name_of;
+use crate::respelling::{Respelled, Tokens, depths, last, last_of, spell};
+use crate::tokens::{parser, says, says_any, syntax_error};
+use crate::{Point, exclusion};
 
 pub const ASOF: &str = "asof";
 pub const POSITIONAL: &str = "positional";
@@ -35,44 +36,6 @@ pub const MAX_AGE: &str = "max age";
 pub const AS_OF: &str = "as of";
 pub const TRIGGER: &str = "trigger";
 pub const GROUP_BY: &str = "group by";
-
-type Tokens = [TokenWithSpan];
-
-/// How many tokens to replace, and their replacement. `None` if a rule does not apply.
-type Respelled = Option<(usize, Vec<TokenWithSpan>)>;
-
-/// Returns the name of a mark, or `None` for an ordinary identifier.
-pub fn name_of(ident: &Ident) -> Option<&str> {
-    (ident.quote_style == Some('[')).then_some(&ident.value)
-}
-
-/// Pairs each token with the number of brackets that are open around it.
-fn depths(tokens: &Tokens) -> impl Iterator<Item = (isize, &TokenWithSpan)> {
-    use Token::{LBrace, LBracket, LParen, RBrace, RBracket, RParen};
-    tokens.iter().scan(0, |depth, token| {
-        *depth -= isize::from(matches!(token.token, RParen | RBracket | RBrace));
-        let around = *depth;
-        *depth += isize::from(matches!(token.token, LParen | LBracket | LBrace));
-        Some((around, token))
-    })
-}
-
-/// The last `count` tokens, or as many as there are.
-fn last(tokens: &Tokens, count: usize) -> &Tokens {
-    &tokens[tokens.len().saturating_sub(count)..]
-}
-
-/// Turns `template` into tokens. Each `?` stands for the next of `parts`, and `#` for the mark
-/// called `name`.
-fn spell(template: &str, name: &str, parts: &[&Tokens], span: Span) -> Vec<TokenWithSpan> {
-    let mut parts = parts.iter();
-    let piece = |piece: &str| match piece {
-        "?" => parts.next().expect("a part for each ?").to_vec(),
-        "#" => vec![TokenWithSpan::new(Token::make_word(name, Some('[')), span)],
-        _ => vec![TokenWithSpan::new(tokenize(piece).expect("a token").remove(0).token, span)],
-    };
-    template.split(' ').flat_map(piece).collect()
-}
 
 /// Respells all the syntax in a statement that sqlparser lacks.
 pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpan>> {
@@ -121,6 +84,7 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
             .or_else(|| pivot(before, rest))
             .or_else(|| bare_from(before, rest))
             .or_else(|| bare_filter(before, rest))
+            .or_else(|| exclusion::respell(before, rest))
         {
             None if says(rest, "FOR SYSTEM_TIME") => snapshot(rest)?,
             None => clause(before, rest)?,
@@ -282,23 +246,6 @@ fn clause(before: &Tokens, rest: &Tokens) -> Result<Respelled> {
     let end = rest.len().min(words + parser.index());
     let template = if name == "using" { "USING ( ? )" } else { "CROSS JOIN # ( ? )" };
     Ok(Some((end, spell(template, name, &[&rest[words..end]], span))))
-}
-
-/// Returns the index of the last of `words` at the same depth of parentheses as the end of
-/// `before`. If there is none, returns the index at which the enclosing parentheses' contents
-/// begin.
-fn last_of(before: &Tokens, words: &[&str]) -> usize {
-    let mut depth = 0;
-    for at in (0..before.len()).rev() {
-        match before[at].token {
-            Token::RParen => depth += 1,
-            Token::LParen if depth == 0 => return at + 1,
-            Token::LParen => depth -= 1,
-            _ if depth == 0 && says_any(&before[at..], words) => return at,
-            _ => {}
-        }
-    }
-    0
 }
 
 /// Whether these tokens end inside an as-of join, and not in a later clause.

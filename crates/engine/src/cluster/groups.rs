@@ -7,7 +7,7 @@ use datafusion_expr::expr::AggregateFunction;
 use datafusion_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, Window, cast, col};
 use thence_error::Result;
 use thence_exchange::NullKeys;
-use thence_functions::{BUILT_IN, MapDataFusionError};
+use thence_functions::{BUILT_IN, MapDataFusionError, PARTIAL_SUM, SUM_OF_PARTIALS};
 
 use super::stages::{
     PartialStage, Stages, column, has_table, last_column, number_last, numbered, project,
@@ -81,9 +81,10 @@ impl Steps {
                 "sum" if argument_type.is_integer() && !has_table(&plan.input) => {
                     add("sum", "sum", &cast(argument.clone(), DataType::Decimal128(20, 0)))
                 }
+                "sum" if argument_type.is_floating() => add(PARTIAL_SUM, SUM_OF_PARTIALS, argument),
                 "sum" if argument_type.is_numeric() => add("sum", "sum", argument),
                 "avg" if argument_type == DataType::Float64 && !argument.is_volatile() => {
-                    add("sum", "sum", argument)
+                    add(PARTIAL_SUM, SUM_OF_PARTIALS, argument)
                         / cast(add("count", "sum", argument), DataType::Float64)
                 }
                 _ => return None,

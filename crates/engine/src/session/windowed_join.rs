@@ -83,11 +83,7 @@ impl WindowOptions {
             );
             return Err(usage(
                 message,
-                message!(
-                    "as in {} {}",
-                    Setting::Window.to("7d"),
-                    Setting::Aggregate.to("'count(*)'")
-                ),
+                "give a length such as 7d, and an aggregate such as count(*)",
             ));
         }
         let conflicts = [

@@ -20,7 +20,7 @@ use crate::accumulation::Aggregate;
 use crate::group::Group;
 use crate::node::NodeColumn;
 use crate::rows::{Project, RowNumber, Union};
-use crate::window::{Argument, Window, WindowCall};
+use crate::window::{Argument, Reach, Window, WindowCall, exclusion_in};
 
 /// Casts the argument of an integer `sum` to a decimal. See [`thence_functions::fit_results`].
 fn widen(name: &str, arguments: &mut [Expr], schema: &DFSchema) -> Result<()> {
@@ -39,6 +39,10 @@ fn why_unswept(plan: &datafusion_expr::Aggregate) -> String {
     unswept.map_or("its keys or its arguments read both sides".to_owned(), |call| {
         format!("{} needs them all", texts([call]))
     })
+}
+
+fn partition_keys(call: &WindowFunction) -> Vec<Expr> {
+    call.params.partition_by.iter().filter(|key| exclusion_in(key).is_none()).cloned().collect()
 }
 
 impl Compiler<'_> {
@@ -182,7 +186,7 @@ impl Compiler<'_> {
             .collect::<Result<Vec<_>>>()?;
         let alike = |(a, _): &(WindowFunction, NodeColumn),
                      (b, _): &(WindowFunction, NodeColumn)| {
-            a.params.partition_by == b.params.partition_by && a.params.order_by == b.params.order_by
+            partition_keys(a) == partition_keys(b) && a.params.order_by == b.params.order_by
         };
         for calls in calls.chunk_by(alike) {
             node = self.window(node, schema, calls)?;
@@ -198,7 +202,7 @@ impl Compiler<'_> {
         schema: &DFSchema,
         calls: &[(WindowFunction, NodeColumn)],
     ) -> Result<Node> {
-        let partition_by = &calls[0].0.params.partition_by;
+        let partition_by = &partition_keys(&calls[0].0);
         let order_by = &calls[0].0.params.order_by;
         if let [(call, output)] = calls
             && call.fun.name() == "row_number"
@@ -247,6 +251,8 @@ impl Compiler<'_> {
                 filter: params.filter.clone().map(|filter| argument(*filter)),
                 ignores_nulls: params.null_treatment == Some(NullTreatment::IgnoreNulls),
                 frame: params.window_frame.clone(),
+                exclusion: params.partition_by.iter().find_map(exclusion_in),
+                reach: Reach::of(call),
                 aggregate,
                 data_type: output.data_type.clone(),
             });

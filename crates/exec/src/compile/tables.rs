@@ -12,6 +12,7 @@ use thence_functions::MapDataFusionError;
 use thence_index::{Cells, Fold, Measure};
 use thence_plan::logical;
 use thence_plan::snapshot::Snapshot;
+use thence_store::Wanted;
 
 use super::{Compiler, index_or_push};
 use crate::keys::KeyColumns;
@@ -107,6 +108,14 @@ impl Compiler<'_> {
             ) else {
                 return Ok(otherwise);
             };
+            // Partial sums of floats are rounded, which only a star-tree makes worth while.
+            let is_stored = |index: &Wanted| index.measures.iter().any(|(other, _)| *other == fold);
+            let snapshot = &reading.snapshot;
+            if fold == Fold::FloatSum
+                && !(snapshot.uses_indexes && snapshot.layout().indexes.iter().any(is_stored))
+            {
+                return Ok(otherwise);
+            }
             let counts_rows = fold == Fold::Count
                 && argument.as_literal().is_some_and(|literal| !literal.is_null());
             let argument = (!counts_rows).then(|| index_or_push(&mut arguments, argument.clone()));

@@ -12,13 +12,13 @@ use arrow::datatypes::{DataType, Decimal128Type, Float64Type};
 use thence_error::{Error, ErrorKind, Result};
 use thence_functions::order::{canonical, comparable};
 use thence_functions::{decimal_mean, exactly, fit_results, ticks};
-use thence_kernels::exact::{Dyadic, ExactColumn, MAX_TERMS};
-use thence_kernels::sliding::{Comoments, Moments};
+use thence_kernels::exact::{ExactColumn, MAX_TERMS};
 use thence_plan::logical::Method;
 
 use crate::accumulation::{AccumulationMode, Aggregate};
-use crate::accumulators::{Dispersion, Quantile, of_pairs};
+use crate::accumulators::Quantile;
 use crate::expression::truths;
+use crate::moments;
 use crate::ordinals::{self, Ordinals};
 
 pub struct RangeCall {
@@ -178,62 +178,20 @@ impl RangeCall {
             );
             return Err(Error::new(ErrorKind::Limit, message).help("sum them by day first"));
         }
-        let each = |value: &dyn Fn(usize, i64) -> Option<f64>| -> Float64Array {
-            counts
-                .iter()
-                .enumerate()
-                .map(|(row, &count)| if count == 0 { None } else { value(row, count) })
-                .collect()
-        };
-        let mean = |sum: &ExactColumn, row: usize, count: i64| sum.float(row) / count as f64;
-        // The sum of products about the means, from the sums of x, of y and of their products.
-        let spread = |[x, y, products]: [usize; 3], row: usize, count: i64| {
-            let exact = || {
-                Some(
-                    sums[products]
-                        .get(row)?
-                        .times(&count.into())
-                        .minus(sums[x].get(row)?.times(&sums[y].get(row)?)),
-                )
-            };
-            exact().map_or(f64::NAN, |spread| spread.float() / count as f64)
-        };
         let values = match (name, &self.aggregate.arguments[0].1) {
-            ("sum", float) if float.is_floating() => {
-                let totals = (0..counts.len()).map(|row| sums[0].float(row)).collect();
-                Float64Array::new(totals, Some(counts.iter().map(|&count| count > 0).collect()))
-            }
-            ("avg" | "regr_avgy", float) if float.is_floating() => {
-                each(&|row, count| Some(mean(&sums[0], row, count)))
-            }
-            ("regr_avgx", _) => each(&|row, count| Some(mean(&sums[2], row, count))),
             (
                 "avg",
                 DataType::Decimal32(_, scale)
                 | DataType::Decimal64(_, scale)
                 | DataType::Decimal128(_, scale),
-            ) => each(&|row, count| decimal_mean(sums[0].float(row), count as u64, *scale)),
-            ("sum" | "avg", given) => return self.of_whole_sums(given, &counts, &sums[0]),
-            ("skewness", _) => each(&|row, count| {
-                let cubes = cubes_about_mean(&sums, row, count).unwrap_or(f64::NAN);
-                Moments::about_mean(count as f64, 0.0, spread([0, 0, 1], row, count), cubes)
-                    .skewness()
-            }),
-            _ => match (Dispersion::named(name), of_pairs(name)) {
-                (Some(dispersion), _) => {
-                    each(&|row, count| dispersion.of(count as u64, spread([0, 0, 1], row, count)))
-                }
-                (_, Some(formula)) => each(&|row, count| {
-                    formula(Comoments {
-                        count: count as f64,
-                        pivots: [2, 0].map(|sum| mean(&sums[sum], row, count)),
-                        sums: [0.0; 2],
-                        squares: [[2, 2, 3], [0, 0, 1]].map(|columns| spread(columns, row, count)),
-                        products: spread([2, 0, 4], row, count),
-                    })
-                }),
-                _ => unreachable!("{name} has no method"),
-            },
+            ) => {
+                let mean = |(row, &count)| decimal_mean(sums[0].float(row), count as u64, *scale);
+                counts.iter().enumerate().map(mean).collect()
+            }
+            ("sum" | "avg", given) if !given.is_floating() => {
+                return self.of_whole_sums(given, &counts, &sums[0]);
+            }
+            _ => moments::finish(name, &counts, &sums),
         };
         self.fitted(&(Arc::new(values) as _))
     }
@@ -293,14 +251,4 @@ impl RangeCall {
             &(Arc::new(counts.iter().enumerate().map(value).collect::<Float64Array>()) as _),
         )
     }
-}
-
-/// The sum of cubes about the mean, from the sums of the first three powers.
-fn cubes_about_mean(sums: &[ExactColumn], row: usize, count: i64) -> Option<f64> {
-    let [first, second, third] = [sums[0].get(row)?, sums[1].get(row)?, sums[2].get(row)?];
-    let n = Dyadic::from(count);
-    let scaled = (third.times(&n).times(&n))
-        .minus(first.times(&second).times(&n).times(&3.into()))
-        .plus(first.times(&first).times(&first).times(&2.into()));
-    Some(scaled.float() / (count as f64).powi(2))
 }

@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, Float64Array, Int64Array, UInt32Array};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, UInt32Array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::{filter, take};
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Float64Type};
 use datafusion_common::ScalarValue;
-use datafusion_expr::{Accumulator, WindowFrame};
+use datafusion_expr::{Accumulator, EmitTo, GroupsAccumulator, WindowFrame};
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use thence_error::{Result, query_error};
 use thence_functions::order::{canonical, normal};
@@ -17,15 +17,22 @@ use thence_functions::{MapDataFusionError, exactly, fit_results, ticks};
 use thence_runtime::cancellation::check_cancelled;
 
 use super::frames::Sorted;
-use super::moving;
+use super::moving::Frames;
+use super::reach::Reach;
+use super::{fill, moving};
 use crate::accumulation::accumulator;
+use crate::accumulators::of_pairs;
+use crate::exact_groups::ExactGroups;
 use crate::expression::truths;
+use thence_parser::Exclusion;
 
+#[derive(Clone)]
 pub enum Argument {
     Column(usize),
     Constant(ScalarValue),
 }
 
+#[derive(Clone)]
 pub struct WindowCall {
     pub name: String,
     /// The call as it was written.
@@ -34,6 +41,9 @@ pub struct WindowCall {
     pub filter: Option<Argument>,
     pub ignores_nulls: bool,
     pub frame: WindowFrame,
+    pub exclusion: Option<Exclusion>,
+    /// `None` if it needs its whole partition at once.
+    pub reach: Option<Reach>,
     /// `None` for the functions that are not aggregates, such as `rank` and `lag`.
     pub aggregate: Option<Arc<AggregateFunctionExpr>>,
     pub data_type: DataType,
@@ -59,7 +69,12 @@ impl Argument {
 impl WindowCall {
     /// Whether rows leave the call's frame. If not, an aggregate needs only its accumulator.
     pub fn slides(&self) -> bool {
-        !self.frame.start_bound.is_unbounded()
+        !self.frame.start_bound.is_unbounded() || self.exclusion.is_some()
+    }
+
+    /// Whether every frame is its whole partition.
+    pub fn frames_all(&self) -> bool {
+        !self.slides() && self.frame.end_bound.is_unbounded()
     }
 
     /// Computes the call's value for each row that needs a result.
@@ -68,6 +83,7 @@ impl WindowCall {
         let values = match (self.name.as_str(), &self.aggregate) {
             ("lag" | "lead", _) => self.neighbours(sorted)?,
             ("first_value" | "last_value" | "nth_value", _) => self.value_in_frame(sorted)?,
+            ("fill", _) => fill::fill(&self.arguments[0].array(sorted)?, sorted)?,
             (_, Some(aggregate)) => self.aggregated(aggregate, sorted, carry)?,
             _ => self.ranks(sorted)?,
         };
@@ -96,6 +112,11 @@ impl WindowCall {
     }
 
     fn ranks(&self, sorted: &Sorted<'_>) -> Result<ArrayRef> {
+        // How many rows of the partition come before `row`, and how many it has.
+        let place = |row: usize, partition: &Range<usize>| match sorted.whole {
+            Some((before, all)) if self.reach == Some(Reach::Share) => (before + row, all),
+            _ => (row - partition.start, partition.len()),
+        };
         if self.name == "row_number" {
             let numbers =
                 sorted.wanted().map(|(row, partition)| (row - partition.start + 1) as i64);
@@ -103,18 +124,16 @@ impl WindowCall {
         } else if self.name == "ntile" {
             let counts = self.counts(0, sorted)?;
             let tiles = sorted.wanted().map(|(row, partition)| {
-                counts
-                    .is_valid(row)
-                    .then(|| tile(row - partition.start, partition.len(), counts.value(row)))
-                    .transpose()
+                let (before, all) = place(row, partition);
+                counts.is_valid(row).then(|| tile(before, all, counts.value(row))).transpose()
             });
             return Ok(Arc::new(tiles.collect::<Result<Int64Array>>()?));
         }
         let mut ranks = Vec::with_capacity(sorted.rows.num_rows());
         for (partition, runs) in sorted.peers()? {
             for (number, run) in runs.iter().enumerate() {
-                let before = (run.start - partition.start) as f64;
-                let size = partition.len() as f64;
+                let (before, size) = place(run.start, partition);
+                let [before, size] = [before as f64, size as f64];
                 let rank = match self.name.as_str() {
                     "rank" => before + 1.0,
                     "dense_rank" => (number + 1) as f64,
@@ -127,7 +146,7 @@ impl WindowCall {
                 ranks.extend(std::iter::repeat_n(rank, run.len()));
             }
         }
-        Ok(Arc::new(Float64Array::from(ranks.split_off(sorted.first))))
+        Ok(Arc::new(Float64Array::from(ranks).slice(sorted.needed.start, sorted.needed.len())))
     }
 
     /// `lag` and `lead`.
@@ -139,18 +158,19 @@ impl WindowCall {
             let steps = if self.name == "lag" { steps.saturating_neg() } else { steps };
             let rows = if steps < 0 { partition.start..row } else { row + 1..partition.end };
             let found =
-                if steps == 0 { Some(row) } else { nth(rows, steps, candidates.as_deref()) };
+                if steps == 0 { Some(row) } else { nth(&[rows], steps, candidates.as_deref()) };
             found.map(|row| row as u32)
         };
         let rows: UInt32Array = sorted.wanted().map(neighbour).collect();
         let values = take(&self.arguments[0].array(sorted)?, &rows, None)?;
         let Some(default) = self.arguments.get(2) else { return Ok(values) };
-        let default =
-            exactly(&default.array(sorted)?.slice(sorted.first, rows.len()), values.data_type())?;
-        let is_outside = BooleanArray::from_iter(
-            (0..rows.len())
-                .map(|index| Some(rows.is_null(index) && counts.is_valid(sorted.first + index))),
-        );
+        let default = exactly(
+            &default.array(sorted)?.slice(sorted.needed.start, rows.len()),
+            values.data_type(),
+        )?;
+        let is_outside = BooleanArray::from_iter((0..rows.len()).map(|index| {
+            Some(rows.is_null(index) && counts.is_valid(sorted.needed.start + index))
+        }));
         Ok(zip(&is_outside, &default, &values)?)
     }
 
@@ -159,21 +179,31 @@ impl WindowCall {
         let counts = self.counts(1, sorted)?;
         let candidates = self.candidates(sorted)?;
         let sign = if self.name == "last_value" { -1 } else { 1 };
-        let pick = |(frame, row): (Range<usize>, usize)| {
+        let pick = |pieces: &[Range<usize>], row: usize| {
             let position = counts.is_valid(row).then(|| sign * counts.value(row))?;
-            nth(frame, position, candidates.as_deref()).map(|row| row as u32)
+            nth(pieces, position, candidates.as_deref()).map(|row| row as u32)
         };
+        let frames = self.frames(sorted)?;
         let rows: UInt32Array =
-            sorted.frames(&self.frame)?.into_iter().zip(sorted.first..).map(pick).collect();
+            frames.iter().zip(sorted.needed.clone()).map(|(frame, row)| pick(frame, row)).collect();
         Ok(take(&self.arguments[0].array(sorted)?, &rows, None)?)
     }
 
-    fn aggregated(
+    fn frames(&self, sorted: &Sorted<'_>) -> Result<Frames> {
+        let frames = sorted.frames(&self.frame)?;
+        Ok(match self.exclusion {
+            Some(exclusion) => {
+                Frames { pieces: sorted.without(&frames, exclusion)?.into_flattened(), width: 3 }
+            }
+            None => Frames { pieces: frames, width: 1 },
+        })
+    }
+
+    fn aggregate_arguments(
         &self,
         aggregate: &AggregateFunctionExpr,
         sorted: &Sorted<'_>,
-        carry: &mut Carry,
-    ) -> Result<ArrayRef> {
+    ) -> Result<Vec<ArrayRef>> {
         let argument = |argument: &Argument| {
             let values = argument.array(sorted)?;
             Ok(match self.name.as_str() {
@@ -182,9 +212,33 @@ impl WindowCall {
                 _ => values,
             })
         };
-        let arguments = self.arguments.iter().map(argument).collect::<Result<Vec<_>>>()?;
-        let frames = sorted.frames(&self.frame)?;
+        self.arguments.iter().map(argument).collect()
+    }
+
+    fn aggregated(
+        &self,
+        aggregate: &AggregateFunctionExpr,
+        sorted: &Sorted<'_>,
+        carry: &mut Carry,
+    ) -> Result<ArrayRef> {
+        let arguments = self.aggregate_arguments(aggregate, sorted)?;
         let passing = self.passing(sorted)?;
+        let exact = || ExactGroups::of(aggregate, arguments.first()?.data_type());
+        if let Some(mut totals) = self.frames_all().then(exact).flatten() {
+            let partitions = sorted.partitions.iter().enumerate();
+            let groups: Vec<usize> =
+                partitions.flat_map(|(group, rows)| rows.clone().map(move |_| group)).collect();
+            let keep = passing.map(BooleanArray::from);
+            let count = sorted.partitions.len();
+            totals.update_batch(&arguments, &groups, keep.as_ref(), count).map_df_err()?;
+            let groups = UInt32Array::from_iter_values(groups.iter().map(|&group| group as u32));
+            return Ok(take(
+                &canonical(&totals.evaluate(EmitTo::All).map_df_err()?),
+                &groups,
+                None,
+            )?);
+        }
+        let frames = self.frames(sorted)?;
         let rows = moving::FramedRows {
             arguments: &arguments,
             passing: passing.as_ref(),
@@ -197,20 +251,95 @@ impl WindowCall {
         }
         // A sliding frame that has no kernel is accumulated afresh, from its own rows.
         let mut unkept = Carry::default();
-        rows.accumulate(aggregate, if self.slides() { &mut unkept } else { carry })
+        let values = rows.accumulate(aggregate, if self.slides() { &mut unkept } else { carry })?;
+        // With an infinite argument, DataFusion's spreads are infinite where all ours are NaN.
+        Ok(
+            match values
+                .as_primitive_opt::<Float64Type>()
+                .filter(|_| of_pairs(&self.name).is_some())
+            {
+                Some(floats) => Arc::new(
+                    floats.unary::<_, Float64Type>(|x| if x.is_infinite() { f64::NAN } else { x }),
+                ),
+                None => values,
+            },
+        )
+    }
+}
+
+/// The aggregate of a whole partition, which is given a run of rows at a time.
+pub struct WholeAggregate<'c> {
+    call: &'c WindowCall,
+    aggregate: &'c AggregateFunctionExpr,
+    total: Box<dyn Accumulator>,
+    /// Takes the place of `total`, for the statistics of floats.
+    exact: Option<ExactGroups>,
+}
+
+impl<'c> WholeAggregate<'c> {
+    /// `None` if the call is not an aggregate.
+    pub fn of(call: &'c WindowCall) -> Result<Option<Self>> {
+        let Some(aggregate) = call.aggregate.as_deref() else { return Ok(None) };
+        Ok(Some(Self { call, aggregate, total: accumulator(aggregate)?, exact: None }))
+    }
+
+    pub fn add(&mut self, sorted: &Sorted<'_>) -> Result<()> {
+        let arguments = self.call.aggregate_arguments(self.aggregate, sorted)?;
+        let passing = self.call.passing(sorted)?;
+        if self.exact.is_none() {
+            self.exact = ExactGroups::of(self.aggregate, arguments[0].data_type());
+        }
+        if let Some(exact) = &mut self.exact {
+            let groups = vec![0; sorted.needed.len()];
+            return exact
+                .update_batch(&arguments, &groups, passing.map(Into::into).as_ref(), 1)
+                .map_df_err();
+        }
+        let frames = &Frames { pieces: Vec::new(), width: 1 };
+        let rows = moving::FramedRows { arguments: &arguments, passing: passing.as_ref(), frames };
+        rows.feed(&mut self.total, &sorted.needed)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.total.size()
+    }
+
+    pub fn finish(mut self) -> Result<ArrayRef> {
+        let value = match &mut self.exact {
+            Some(exact) => exact.evaluate(EmitTo::All),
+            None => self.total.evaluate().and_then(|value| value.to_array()),
+        };
+        fit_results(&canonical(&value.map_df_err()?), &self.call.data_type, &self.call.text)
     }
 }
 
 impl moving::FramedRows<'_> {
+    /// Gives an accumulator those of `rows` that pass the filter.
+    fn feed(&self, total: &mut Box<dyn Accumulator>, rows: &Range<usize>) -> Result<()> {
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let entering = |array: &ArrayRef| {
+            let entering = array.slice(rows.start, rows.len());
+            match self.passing {
+                Some(passing) => filter(&entering, &passing.slice(rows.start, rows.len()).into()),
+                None => Ok(entering),
+            }
+        };
+        let entering = self.arguments.iter().map(entering).collect::<Result<Vec<_>, _>>()?;
+        total.update_batch(&entering).map_df_err()
+    }
+
     /// Each frame's value by an accumulator, which is kept for as long as the frames only grow.
     fn accumulate(&self, aggregate: &AggregateFunctionExpr, carry: &mut Carry) -> Result<ArrayRef> {
         let is_resumed = carry.accumulator.is_some();
         let mut held = 0..carry.count;
         let mut values = Vec::new();
-        let mut value_indices = Vec::with_capacity(self.frames.len());
-        for frame in self.frames {
+        let mut value_indices = Vec::new();
+        for pieces in self.frames.iter() {
+            let (frame, others) = pieces.split_first().expect("a frame has a piece");
             check_cancelled()?;
-            let grows = frame.start == held.start && frame.end >= held.end;
+            let grows = frame.start == held.start && frame.end >= held.end && others.is_empty();
             if is_resumed && !grows {
                 return Err(query_error("a frame that ends whole months before its row has gone back, past rows that a stream no longer has")
                     .help("end it a number of hours before the row"));
@@ -222,21 +351,8 @@ impl moving::FramedRows<'_> {
                     slot.insert(accumulator(aggregate)?)
                 }
             };
-            if frame.end > held.end {
-                let entering = |array: &ArrayRef| {
-                    let entering = array.slice(held.end, frame.end - held.end);
-                    match self.passing {
-                        Some(passing) => {
-                            filter(&entering, &passing.slice(held.end, entering.len()).into())
-                        }
-                        None => Ok(entering),
-                    }
-                };
-                total
-                    .update_batch(
-                        &self.arguments.iter().map(entering).collect::<Result<Vec<_>, _>>()?,
-                    )
-                    .map_df_err()?;
+            for rows in std::iter::once(&(held.end..frame.end)).chain(others) {
+                self.feed(total, rows)?;
             }
             if *frame != held || !grows || values.is_empty() {
                 values.push(total.evaluate().map_df_err()?);
@@ -253,10 +369,11 @@ impl moving::FramedRows<'_> {
     }
 }
 
-/// The row at `position` among `rows`, counted from 1, or back from -1. Only `candidates` count.
-fn nth(rows: Range<usize>, position: i64, candidates: Option<&[usize]>) -> Option<usize> {
+/// The row at `position` among `pieces`, counted from 1, or back from -1. Only `candidates` count.
+#[inline]
+fn nth(pieces: &[Range<usize>], position: i64, candidates: Option<&[usize]>) -> Option<usize> {
     let index = |row| candidates.map_or(row, |rows| rows.partition_point(|&other| other < row));
-    let mut indexes = index(rows.start)..index(rows.end);
+    let mut indexes = pieces.iter().flat_map(|rows| index(rows.start)..index(rows.end));
     let skipped = position.unsigned_abs().checked_sub(1)? as usize;
     let found = if position < 0 { indexes.nth_back(skipped) } else { indexes.nth(skipped) }?;
     Some(candidates.map_or(found, |rows| rows[found]))

@@ -14,6 +14,8 @@ use thence_functions::types::{is_calendar, tick, zone_of};
 use thence_functions::{exactly, shifted, ticks};
 use thence_kernels::calendar::DAY;
 
+use thence_parser::Exclusion;
+
 use super::Window;
 
 /// The columns of a [`Window`], sorted by its partitions and then by its order.
@@ -21,8 +23,10 @@ pub struct Sorted<'a> {
     window: &'a Window,
     pub rows: &'a RecordBatch,
     pub partitions: Vec<Range<usize>>,
-    /// The first row that needs a result. Those before it had theirs earlier in a stream.
-    pub first: usize,
+    /// The rows that need a result. Any others are there only to be seen.
+    pub needed: Range<usize>,
+    /// If the rows are some of a partition: how many come before them, and how many it has in all.
+    pub whole: Option<(usize, usize)>,
     peers: OnceCell<Vec<Range<usize>>>,
 }
 
@@ -45,13 +49,16 @@ enum End {
 
 impl<'a> Sorted<'a> {
     pub fn new(window: &'a Window, rows: &'a RecordBatch) -> Result<Self> {
-        Ok(Self { partitions: runs(rows, window.partitions)?, ..Self::of_one(window, rows, 0) })
+        Ok(Self {
+            partitions: runs(rows, window.partitions)?,
+            ..Self::of_one(window, rows, 0..rows.num_rows())
+        })
     }
 
-    /// Wraps the rows of a single partition, of which those from `first` on need a result.
-    pub fn of_one(window: &'a Window, rows: &'a RecordBatch, first: usize) -> Self {
+    /// Wraps the rows of a single partition, of which those in `needed` need a result.
+    pub fn of_one(window: &'a Window, rows: &'a RecordBatch, needed: Range<usize>) -> Self {
         let partitions = std::iter::once(0..rows.num_rows()).collect();
-        Self { window, rows, partitions, first, peers: OnceCell::new() }
+        Self { window, rows, partitions, needed, whole: None, peers: OnceCell::new() }
     }
 
     /// Each partition, with its runs of rows that the order does not tell apart.
@@ -71,10 +78,42 @@ impl<'a> Sorted<'a> {
 
     /// Each row that needs a result, with its partition.
     pub fn wanted(&self) -> impl Iterator<Item = (usize, &Range<usize>)> {
-        let rows = |partition: &Range<usize>| partition.start.max(self.first)..partition.end;
-        self.partitions
-            .iter()
-            .flat_map(move |partition| rows(partition).map(move |row| (row, partition)))
+        let rows = |partition| self.needed_among(partition).map(move |row| (row, partition));
+        self.partitions.iter().flat_map(rows)
+    }
+
+    fn needed_among(&self, rows: &Range<usize>) -> Range<usize> {
+        rows.start.max(self.needed.start)..rows.end.min(self.needed.end)
+    }
+
+    /// The column that the window is ordered by, if there is just one.
+    pub fn only_key(&self) -> Option<&ArrayRef> {
+        (self.window.order.len() == 1).then(|| self.key())
+    }
+
+    /// What is left of each of the `frames` of the needed rows, under an `EXCLUDE` clause: the rows
+    /// before the gap, any within it, and those after it.
+    pub fn without(
+        &self,
+        frames: &[Range<usize>],
+        exclusion: Exclusion,
+    ) -> Result<Vec<[Range<usize>; 3]>> {
+        let units = match exclusion {
+            Exclusion::CurrentRow => WindowFrameUnits::Rows,
+            _ => WindowFrameUnits::Groups,
+        };
+        let own_row = WindowFrameBound::CurrentRow;
+        let gaps = self.frames(&WindowFrame::new_bounds(units, own_row.clone(), own_row))?;
+        let pieces = |((frame, gap), row): ((&Range<usize>, Range<usize>), usize)| {
+            let within = |edge: usize| edge.clamp(frame.start, frame.end);
+            let spared = row + usize::from(exclusion == Exclusion::Ties);
+            [
+                frame.start..within(gap.start),
+                within(row)..within(spared),
+                within(gap.end)..frame.end,
+            ]
+        };
+        Ok(frames.iter().zip(gaps).zip(self.needed.clone()).map(pieces).collect())
     }
 
     /// The frame of each row that needs a result.
@@ -96,7 +135,7 @@ impl<'a> Sorted<'a> {
             }
             _ => 0,
         };
-        let last = Self::of_one(self.window, self.rows, self.rows.num_rows() - 1);
+        let last = Self::of_one(self.window, self.rows, self.needed.end - 1..self.needed.end);
         Ok(last.edges(frame.units, &frame.start_bound, End::Start, slack)?[0])
     }
 
@@ -140,11 +179,11 @@ impl<'a> Sorted<'a> {
             };
             return Ok(self.wanted().map(edge).collect());
         }
-        let mut edges = Vec::with_capacity(self.rows.num_rows() - self.first);
+        let mut edges = Vec::with_capacity(self.needed.len());
         for (partition, runs) in self.peers()? {
             for (number, run) in runs.iter().enumerate() {
                 let next = runs.get((number + is_stop).saturating_add_signed(steps));
-                let wanted = run.end.saturating_sub(run.start.max(self.first));
+                let wanted = self.needed_among(run).len();
                 edges.extend(std::iter::repeat_n(
                     next.map_or(partition.end, |run| run.start),
                     wanted,
@@ -166,7 +205,7 @@ impl<'a> Sorted<'a> {
         let direction = if self.window.order[0].descending { -1 } else { 1 };
         let Measured { values, moved } = measured(key, offset, sign * direction)?;
         let rising = |value: i128| value.saturating_mul(direction.into());
-        let mut edges = Vec::with_capacity(self.rows.num_rows() - self.first);
+        let mut edges = Vec::with_capacity(self.needed.len());
         for partition in &self.partitions {
             let nulls = key.slice(partition.start, partition.len()).null_count();
             let (present, absent) = match self.window.order[0].nulls_first {
@@ -179,7 +218,7 @@ impl<'a> Sorted<'a> {
                 }
             };
             let mut cursor = present.start;
-            for row in partition.start.max(self.first)..partition.end {
+            for row in self.needed_among(partition) {
                 if absent.contains(&row) {
                     edges.push(if end == End::Start { absent.start } else { absent.end });
                     continue;

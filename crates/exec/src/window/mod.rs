@@ -2,11 +2,15 @@
 //!
 //! The input waits in a spool. Only the columns that the functions read are distributed into
 //! buckets by partition key, and the results are scattered back to the batches that they belong to.
-//! Each partition must fit in memory.
+//! A partition that does not fit in memory is [sorted on disk](large).
 
 mod call;
+mod fill;
 mod frames;
+mod large;
 mod moving;
+mod reach;
+mod tail;
 
 use std::sync::Arc;
 
@@ -18,15 +22,18 @@ use thence_kernels::Keys;
 use thence_runtime::{Buckets, Task, batch_of, then};
 
 use crate::batch::BatchColumn;
-use crate::context::{BatchSize, ScanContext, too_large};
+use crate::context::{BatchSize, ScanContext};
 use crate::expression::as_expected;
 use crate::node::{Batches, Operator};
 use crate::sorter::sort;
 use crate::spool::Spool;
 use crate::{Batch, Node, QueryContext, keys, spool};
 
-pub use self::call::{Argument, Carry, WindowCall};
-pub use self::frames::Sorted;
+use self::call::Carry;
+pub use self::call::{Argument, WindowCall};
+use self::frames::Sorted;
+pub use self::reach::{Reach, exclusion_in, trails};
+pub use self::tail::Tail;
 
 /// Bytes for each row of a bucket, beyond two copies of it, while it is sorted and computed.
 const WORK_BYTES: usize = 56;
@@ -41,6 +48,16 @@ pub struct Window {
     pub calls: Vec<WindowCall>,
     /// How many columns the input has, before those computed for the functions.
     pub width: usize,
+}
+
+/// Adds results to those of the input batches that their rows came from, by the rows' `numbers`.
+fn send_back(mut arrays: Vec<ArrayRef>, numbers: &ArrayRef, results: &Buckets<'_>) -> Result<()> {
+    let numbers = numbers.as_primitive::<UInt64Type>().values();
+    arrays
+        .push(Arc::new(UInt32Array::from_iter_values(numbers.iter().map(|&number| number as u32))));
+    let batches: Vec<u32> = numbers.iter().map(|number| (number >> 32) as u32).collect();
+    results.add(results.scatter(&batch_of(arrays)?, &batches)?);
+    Ok(())
 }
 
 impl Window {
@@ -59,18 +76,11 @@ impl Window {
         let input = as_expected(narrow.columns(), narrow.num_rows(), &self.schema)?;
         let sorted = Sorted::new(self, &input)?;
         let computed = self.calls.iter().map(|call| call.evaluate(&sorted, &mut Carry::default()));
-        let mut arrays = computed.collect::<Result<Vec<_>>>()?;
-        let numbers = spool::numbers(&narrow).as_primitive::<UInt64Type>().values();
-        arrays.push(Arc::new(UInt32Array::from_iter_values(
-            numbers.iter().map(|&number| number as u32),
-        )));
-        let batches: Vec<u32> = numbers.iter().map(|number| (number >> 32) as u32).collect();
-        results.add(results.scatter(&batch_of(arrays)?, &batches)?);
-        Ok(())
+        send_back(computed.collect::<Result<_>>()?, spool::numbers(&narrow), results)
     }
 
     fn partition_rows<'a>(
-        &self,
+        &'a self,
         narrow: Batches<'_, 'a>,
         bytes: usize,
         round: u64,
@@ -96,8 +106,7 @@ impl Window {
                 let _memory = query.pool.resources.reservation().with_size(work(bucket));
                 compute(bucket)?;
             } else {
-                let what = format!("a window's partition of {} rows", buckets.size(bucket).0);
-                return Err(too_large(&what, "PARTITION BY more finely"));
+                large::compute(self, (&buckets, bucket), results, query)?;
             }
         }
         Ok(())

@@ -5,29 +5,43 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, Decimal128Array, DynComparator, Float64Array, Int64Array,
-    UInt32Array, make_comparator,
+    Array, ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array, UInt32Array,
 };
 use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
 use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type};
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use thence_error::Result;
-use thence_functions::order::{ASCENDING, canonical, sort_form};
-use thence_functions::{decimal_mean, exactly, ticks};
-use thence_kernels::KeyTable;
+use thence_functions::order::canonical;
+use thence_functions::{ARG_MAX, ARG_MIN, Weighting, decimal_mean, exactly, ticks};
+use thence_kernels::decay::{Decay, Decayed};
 use thence_kernels::sliding::{Comoments, FloatSum, Mergeable, Moments, Slider};
+use thence_kernels::{KeyTable, OrderStatistics};
 use thence_runtime::cancellation::check_cancelled;
 
 use crate::accumulators::{Dispersion, Quantile, of_pairs};
 use crate::keys;
+use crate::ordinals::in_order;
+
+/// The frame of each result, as the same number of ranges of rows. There is one, unless the frames
+/// have an `EXCLUDE` clause.
+pub struct Frames {
+    pub pieces: Vec<Range<usize>>,
+    pub width: usize,
+}
+
+impl Frames {
+    pub fn iter(&self) -> impl Iterator<Item = &[Range<usize>]> {
+        self.pieces.chunks_exact(self.width)
+    }
+}
 
 /// The inputs of a moving aggregate: its arguments, and the frame of each result.
 pub struct FramedRows<'a> {
     pub arguments: &'a [ArrayRef],
     /// The rows that pass the call's filter.
     pub passing: Option<&'a BooleanBuffer>,
-    pub frames: &'a [Range<usize>],
+    pub frames: &'a Frames,
 }
 
 /// The rows that count: they pass the filter, and none of their arguments is null.
@@ -69,7 +83,7 @@ impl<P: Copy, Leaf: Fn(usize) -> P, Merge: Fn(P, P) -> P> Mergeable
 
 struct Sliding<'a> {
     counted: Counted,
-    frames: &'a [Range<usize>],
+    frames: &'a Frames,
     split: &'a mut usize,
 }
 
@@ -83,50 +97,64 @@ impl Sliding<'_> {
     ) -> All {
         let fold = ClosureFold { counted: &self.counted, leaf, merge };
         let mut slider = Slider::new(&fold, *self.split);
-        let values =
-            self.frames.iter().map(|frame| finish(slider.partial(frame.clone())?)).collect();
+        let mut others: Vec<_> = (1..self.frames.width).map(|_| Slider::new(&fold, 0)).collect();
+        let mut partial = |pieces: &[Range<usize>]| {
+            let later = others.iter_mut().zip(&pieces[1..]);
+            later.fold(slider.partial(pieces[0].clone()), |earlier, (slider, rows)| {
+                fold.merge(earlier, slider.partial(rows.clone()))
+            })
+        };
+        let values = self.frames.iter().map(|pieces| finish(partial(pieces)?)).collect();
         *self.split = slider.split();
         values
     }
 
+    /// For each frame, the first row that counts and has the least of the `ranks`.
+    fn least(&mut self, ranks: &[i64]) -> UInt32Array {
+        let lesser = |earlier: (i64, u32), later: (i64, u32)| {
+            if later.0 < earlier.0 { later } else { earlier }
+        };
+        self.fold(|row| (ranks[row], row as u32), lesser, |(_, row)| Some(row))
+    }
+
     /// How many rows of each frame count.
     fn counts(&self) -> Int64Array {
-        let Some(nulls) = &self.counted.0 else {
-            return Int64Array::from_iter_values(
-                self.frames.iter().map(|frame| frame.len() as i64),
-            );
+        let each = |count: &dyn Fn(&Range<usize>) -> i64| {
+            Int64Array::from_iter_values(
+                self.frames.iter().map(|pieces| pieces.iter().map(count).sum()),
+            )
         };
+        let Some(nulls) = &self.counted.0 else { return each(&|rows| rows.len() as i64) };
         let totals = nulls.iter().scan(0, |total, counts| {
             *total += i64::from(counts);
             Some(*total)
         });
         let before: Vec<i64> = [0].into_iter().chain(totals).collect();
-        Int64Array::from_iter_values(
-            self.frames.iter().map(|frame| before[frame.end] - before[frame.start]),
-        )
+        each(&|rows| before[rows.end] - before[rows.start])
     }
 
     /// Updates `state` to hold the rows of each frame in turn, and calls `read` on it.
     fn track<S: Tracker, T, All: FromIterator<Option<T>>>(
         &self,
         mut state: S,
-        read: impl Fn(&S, Range<usize>) -> Option<T>,
+        read: impl Fn(&S, &[Range<usize>]) -> Option<T>,
     ) -> Result<All> {
         let outside = |rows: Range<usize>, other: &Range<usize>| {
             let before = rows.start..rows.end.min(other.start);
             let after = rows.start.max(other.end)..rows.end;
             before.chain(after).filter(|&row| self.counted.has(row))
         };
-        let mut held = 0..0;
-        let each = |frame: &Range<usize>| {
+        let mut held: &[Range<usize>] = &[0..0, 0..0, 0..0];
+        let each = |pieces| {
             check_cancelled()?;
-            for row in outside(held.clone(), frame) {
-                check_cancelled()?;
-                state.remove(row);
+            for (old, new) in held.iter().zip(pieces) {
+                outside(old.clone(), new).for_each(|row| state.remove(row));
             }
-            state.extend(outside(frame.clone(), &held));
-            held = frame.clone();
-            Ok(read(&state, frame.clone()))
+            for (old, new) in held.iter().zip(pieces) {
+                outside(Range::clone(new), old).for_each(|row| state.insert(row));
+            }
+            held = pieces;
+            Ok(read(&state, pieces))
         };
         self.frames.iter().map(each).collect()
     }
@@ -134,36 +162,19 @@ impl Sliding<'_> {
 
 /// A set of rows that any row can enter and leave.
 trait Tracker {
-    fn extend(&mut self, rows: impl Iterator<Item = usize>);
+    fn insert(&mut self, row: usize);
     fn remove(&mut self, row: usize);
 }
 
-/// The values of a frame's rows, in sorted order.
-struct InOrder {
-    column: ScalarBuffer<f64>,
-    values: Vec<f64>,
-}
-
-impl InOrder {
-    fn position(&self, value: f64) -> usize {
-        self.values.partition_point(|other| other.total_cmp(&value).is_lt())
-    }
-}
-
-impl Tracker for InOrder {
-    fn extend(&mut self, mut rows: impl Iterator<Item = usize>) {
-        for row in rows.by_ref().take(16) {
-            self.values.insert(self.position(self.column[row]), self.column[row]);
-        }
-        let sorted = self.values.len();
-        self.values.extend(rows.map(|row| self.column[row]));
-        if self.values.len() > sorted {
-            self.values.sort_by(f64::total_cmp);
-        }
+impl Tracker for OrderStatistics<'_> {
+    #[inline]
+    fn insert(&mut self, row: usize) {
+        Self::insert(self, row);
     }
 
+    #[inline]
     fn remove(&mut self, row: usize) {
-        self.values.remove(self.position(self.column[row]));
+        Self::remove(self, row);
     }
 }
 
@@ -188,11 +199,9 @@ impl ValueCounts {
 }
 
 impl Tracker for ValueCounts {
-    fn extend(&mut self, rows: impl Iterator<Item = usize>) {
-        for row in rows {
-            self.distinct += i64::from(self.count(row) == 0);
-            self.counts[self.ids[row] as usize] += 1;
-        }
+    fn insert(&mut self, row: usize) {
+        self.distinct += i64::from(self.count(row) == 0);
+        self.counts[self.ids[row] as usize] += 1;
     }
 
     fn remove(&mut self, row: usize) {
@@ -219,6 +228,7 @@ impl FramedRows<'_> {
         let mut sliding = Sliding { counted: Counted(counted), frames: self.frames, split };
         let name = aggregate.fun().name();
         let values = &self.arguments[0];
+        let key = &self.arguments[self.arguments.len() - 1];
         let rows: UInt32Array = match name {
             "count" if aggregate.is_distinct() && self.arguments.len() == 1 => {
                 let counts: Int64Array =
@@ -228,22 +238,13 @@ impl FramedRows<'_> {
             _ if aggregate.is_distinct() || values.data_type().is_null() => return Ok(None),
             "count" | "regr_count" => return Ok(Some(Arc::new(sliding.counts()))),
             "any_value" => sliding.fold(|row| row as u32, |first, _| first, Some),
-            "min" | "max" | "bool_and" | "bool_or" => {
-                let keys = sort_form(values)?;
-                let compare: DynComparator = make_comparator(&keys, &keys, ASCENDING)?;
-                let wanted = if matches!(name, "min" | "bool_and") {
-                    std::cmp::Ordering::Less
-                } else {
-                    std::cmp::Ordering::Greater
-                };
-                let better = |earlier, later| {
-                    if compare(later, earlier) == wanted { later } else { earlier }
-                };
-                sliding.fold(|row| row, better, |row| Some(row as u32))
+            "min" | "bool_and" | ARG_MIN => sliding.least(&in_order(key)?),
+            "max" | "bool_or" | ARG_MAX => {
+                sliding.least(&in_order(key)?.iter().map(|rank| !rank).collect::<Vec<_>>())
             }
             // Of values that are equally common, the first in the frame wins.
             "mode" => sliding.track(ValueCounts::new(values)?, |tally, frame| {
-                let rows = frame.filter(|&row| sliding.counted.has(row));
+                let rows = frame.iter().cloned().flatten().filter(|&row| sliding.counted.has(row));
                 rows.rev().max_by_key(|&row| tally.count(row)).map(|row| row as u32)
             })?,
             _ if values.data_type().is_floating() => {
@@ -262,6 +263,7 @@ impl FramedRows<'_> {
         let name = aggregate.fun().name();
         let values = floats(&self.arguments[0])?;
         let moments = |row: usize| Moments::of(values[row]);
+        let time = &self.arguments[self.arguments.len() - 1];
         let results: Float64Array = if matches!(name, "sum" | "avg" | "regr_avgy" | "regr_avgx") {
             let values = if name == "regr_avgx" { floats(&self.arguments[1])? } else { values };
             let divisor = |sum: FloatSum| if name == "sum" { 1.0 } else { sum.count as f64 };
@@ -280,11 +282,30 @@ impl FramedRows<'_> {
             let others = floats(&self.arguments[1])?;
             sliding.fold(|row| Comoments::of(others[row], values[row]), Comoments::merge, finish)
         } else if let Some(quantile) = Quantile::of(aggregate)? {
-            let state =
-                InOrder { column: floats(&canonical(&self.arguments[0]))?, values: Vec::new() };
-            sliding.track(state, |state, _| {
-                quantile.among(state.values.len(), |index| state.values[index])
+            let values = floats(&canonical(&self.arguments[0]))?;
+            let most = self.frames.pieces.iter().map(Range::len).max().unwrap_or(0);
+            sliding.track(OrderStatistics::new(&values, most), |held, _| {
+                quantile.among(held.count(), |index| held.nth(index))
             })?
+        } else if let Some(weighting) =
+            Weighting::of(name, &aggregate.expressions(), time.data_type())?
+        {
+            let positions = match (weighting.decay, self.passing) {
+                (Decay::HalfLife(_), _) => ticks(time)?.values().clone(),
+                (_, None) => (0..values.len() as i64).collect(),
+                (_, Some(passing)) => passing
+                    .iter()
+                    .scan(0, |count, passes| {
+                        *count += i64::from(passes);
+                        Some(*count)
+                    })
+                    .collect(),
+            };
+            sliding.fold(
+                |row| Decayed::of(values[row], positions[row]),
+                |earlier, later| weighting.decay.merge(earlier, later),
+                |sums| weighting.finish(sums),
+            )
         } else {
             return Ok(None);
         };

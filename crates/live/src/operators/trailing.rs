@@ -1,114 +1,26 @@
 //! Window functions that see no later row. The input is in order, with each time whole in a chunk.
 //!
-//! For each partition a function keeps a *tail*: the rows that a later row can still see. The
-//! batch's own code computes it on the tail and the new rows.
+//! For each partition a function keeps a [`Tail`].
 
-use std::sync::Arc;
-
-use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
-use arrow::compute::{concat, take, take_record_batch};
-use arrow::datatypes::Int64Type;
+use arrow::array::{RecordBatch, UInt32Array};
+use arrow::compute::{concat, take};
 use thence_error::Result;
-use thence_exec::{
-    Batch, Carry, Group, Groups, Piecewise, Sorted, Window, WindowCall, as_expected,
-};
+use thence_exec::{Batch, Group, Groups, Piecewise, Tail, Window, as_expected};
 use thence_functions::order::comparable;
-use thence_functions::{exactly, ticks};
 use thence_runtime::batch_bytes;
 
 use super::{Lane, Pulled, StreamContext, StreamOperator, chunk, resumable};
 use crate::chunk::{Chunk, joined};
 use crate::state::{Restoring, Saving, checkpoint_mismatch};
 
-/// Which earlier rows a function reads.
-#[derive(Clone, Copy)]
-pub enum Reach {
-    /// No rows: the function counts rows, or with `is_dense` their distinct times.
-    Count { is_dense: bool },
-    /// This many of the preceding rows.
-    Back(usize),
-    /// This many rows at the start of the frame, and the frame's last row.
-    Nth(usize),
-    /// The whole frame.
-    Frame,
-}
-
-struct TrailingFunction {
-    reach: Reach,
-    tails: Vec<Tail>,
-}
-
-#[derive(Default)]
-struct Tail {
-    rows: Option<RecordBatch>,
-    /// The state carried between chunks. For a function that counts rows, it has the count so far.
-    carry: Carry,
-}
-
 /// The operator for window functions that share their partitions and order, and never look ahead.
 pub struct Trailing {
     input: Lane,
     plan: Piecewise,
     partitions: (Group, Groups),
-    functions: Vec<TrailingFunction>,
+    /// For each function, the tail of each partition.
+    functions: Vec<Vec<Tail>>,
     bytes: usize,
-}
-
-impl Tail {
-    /// The function's values for the next rows of the partition.
-    fn next(
-        &mut self,
-        window: &Window,
-        call: &WindowCall,
-        reach: Reach,
-        new: &RecordBatch,
-    ) -> Result<ArrayRef> {
-        let first = self.rows.as_ref().map_or(0, RecordBatch::num_rows);
-        let rows = joined(&self.rows.iter().chain([new]).cloned().collect::<Vec<_>>())?;
-        let sorted = Sorted::of_one(window, &rows, first);
-        let count = rows.num_rows();
-        let values = call.evaluate(&sorted, &mut self.carry)?;
-        let candidates = || {
-            Ok::<_, thence_error::Error>(
-                call.candidates(&sorted)?.unwrap_or_else(|| (0..count).collect()),
-            )
-        };
-        let kept: Vec<usize> = match reach {
-            Reach::Count { is_dense } => {
-                let before = self.carry.count as i64;
-                let counts = ticks(&values)?.unary::<_, Int64Type>(|count| count + before);
-                self.carry.count =
-                    if is_dense { counts.value(count - 1) } else { before + count as i64 } as usize;
-                return exactly(&(Arc::new(counts) as ArrayRef), &call.data_type);
-            }
-            Reach::Back(max_rows) => {
-                let mut candidates = candidates()?;
-                candidates.split_off(candidates.len().saturating_sub(max_rows))
-            }
-            Reach::Nth(max_rows) if !call.slides() => {
-                let end = Sorted::of_one(window, &rows, count - 1).frames(&call.frame)?[0].end;
-                let mut kept: Vec<usize> =
-                    candidates()?.into_iter().filter(|&row| row < end).collect();
-                kept.drain(
-                    max_rows.min(kept.len())
-                        ..kept.len().saturating_sub(1).max(max_rows.min(kept.len())),
-                );
-                kept.into_iter().chain(end..count).collect()
-            }
-            Reach::Nth(_) | Reach::Frame => {
-                let start = if call.slides() {
-                    sorted.still_needed(&call.frame)?
-                } else {
-                    self.carry.count
-                };
-                self.carry.count = self.carry.count.saturating_sub(start);
-                (start..count).collect()
-            }
-        };
-        let kept = UInt32Array::from_iter_values(kept.into_iter().map(|row| row as u32));
-        self.rows = Some(take_record_batch(&rows, &kept)?);
-        Ok(values)
-    }
 }
 
 fn window_of(plan: &Piecewise) -> &Window {
@@ -116,12 +28,11 @@ fn window_of(plan: &Piecewise) -> &Window {
 }
 
 impl Trailing {
-    /// Builds the operator. `reaches` has one entry for each window function in `plan`.
-    pub fn lane(input: Lane, plan: Piecewise, reaches: Vec<Reach>) -> Result<Lane> {
-        let group = Group::new((0..window_of(&plan).partitions).collect(), Vec::new());
-        let functions =
-            reaches.into_iter().map(|reach| TrailingFunction { reach, tails: Vec::new() });
-        let functions = functions.collect();
+    /// Builds the operator. Every window function in `plan` must [trail](thence_exec::trails).
+    pub fn lane(input: Lane, plan: Piecewise) -> Result<Lane> {
+        let window = window_of(&plan);
+        let group = Group::new((0..window.partitions).collect(), Vec::new());
+        let functions = window.calls.iter().map(|_| Vec::new()).collect();
         let groups = group.start_resumable()?;
         Ok(Box::new(Self { input, plan, partitions: (group, groups), functions, bytes: 0 }))
     }
@@ -150,16 +61,14 @@ impl Trailing {
         let sorted = as_expected(&sorted, chunk.rows, &window.schema)?;
 
         chunk.columns.truncate(window.width);
-        for (TrailingFunction { reach, tails }, call) in
-            self.functions.iter_mut().zip(&window.calls)
-        {
+        for (tails, call) in self.functions.iter_mut().zip(&window.calls) {
             let mut values = Vec::new();
             let mut start = 0;
             tails.resize_with(groups.count(), Tail::default);
             for run in order.values().chunk_by(|&a, &b| ids[a as usize] == ids[b as usize]) {
                 let tail = &mut tails[ids[run[0] as usize]];
                 self.bytes -= tail.rows.as_ref().map_or(0, batch_bytes).min(self.bytes);
-                values.push(tail.next(window, call, *reach, &sorted.slice(start, run.len()))?);
+                values.push(tail.next(window, call, &sorted.slice(start, run.len()).into())?);
                 self.bytes += tail.rows.as_ref().map_or(0, batch_bytes);
                 start += run.len();
             }
@@ -193,9 +102,7 @@ impl StreamOperator for Trailing {
 
     fn save(&mut self, saving: &mut Saving) -> Result<()> {
         saving.batches(self.partitions.1.state()?);
-        for (TrailingFunction { tails, .. }, call) in
-            self.functions.iter_mut().zip(&window_of(&self.plan).calls)
-        {
+        for (tails, call) in self.functions.iter_mut().zip(&window_of(&self.plan).calls) {
             let rows: Vec<RecordBatch> = tails.iter().flat_map(|tail| tail.rows.clone()).collect();
             saving.numbers(tails.iter().map(|tail| tail.carry.count as i64));
             saving.numbers(rows.iter().map(|rows| rows.num_rows() as i64));
@@ -213,7 +120,7 @@ impl StreamOperator for Trailing {
         let window = window_of(&self.plan);
         let types = window.schema.fields().iter().map(|field| field.data_type());
         self.partitions.1 = self.partitions.0.resume(&restoring.batches()?, types)?;
-        for (function, call) in self.functions.iter_mut().zip(&window.calls) {
+        for (tails, call) in self.functions.iter_mut().zip(&window.calls) {
             let counts = restoring.list()?;
             let lengths = restoring.list()?;
             let tail_rows = restoring.batches()?;
@@ -238,7 +145,7 @@ impl StreamOperator for Trailing {
                     let state = states.get(index).ok_or_else(checkpoint_mismatch)?;
                     tail.carry.accumulator = Some(resumable::resumed(aggregate, state)?);
                 }
-                function.tails.push(tail);
+                tails.push(tail);
             }
             self.bytes += tail_rows.as_ref().map_or(0, batch_bytes);
         }

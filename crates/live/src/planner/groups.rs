@@ -2,14 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::DataType;
-use datafusion_common::ScalarValue;
 use datafusion_expr::expr::WindowFunction;
 use datafusion_expr::utils::grouping_set_to_exprlist;
-use datafusion_expr::{
-    Expr, GroupingSet, LogicalPlan, Sort, Window, WindowFrameBound, WindowFrameUnits,
-    WindowFunctionDefinition,
-};
+use datafusion_expr::{Expr, GroupingSet, LogicalPlan, Sort, Window};
 use thence_error::Result;
 use thence_exec::KeptVersions;
 use thence_functions::MapDataFusionError;
@@ -22,7 +17,7 @@ use crate::operators::aggregate::{Closing, Distinct, StreamAggregate, group_of};
 use crate::operators::counting::Counting;
 use crate::operators::gather::TimeSlices;
 use crate::operators::sequence::Peers;
-use crate::operators::trailing::{Reach, Trailing};
+use crate::operators::trailing::Trailing;
 
 fn call_of(expr: &Expr) -> Option<WindowFunction> {
     if let Expr::WindowFunction(call) = expr.clone().unalias_nested().data {
@@ -30,32 +25,6 @@ fn call_of(expr: &Expr) -> Option<WindowFunction> {
     } else {
         None
     }
-}
-
-/// Returns how far back a window function looks, or `None` if it may look ahead.
-fn reach(WindowFunction { fun, params }: &WindowFunction) -> Option<Reach> {
-    let number = |index: usize, default| match params.args.get(index) {
-        None => Some(default),
-        Some(given) => match given.as_literal()?.cast_to(&DataType::Int64).ok()? {
-            ScalarValue::Int64(Some(number)) => usize::try_from(number).ok(),
-            _ => None,
-        },
-    };
-    let frame = &params.window_frame;
-    let is_ordered = !params.order_by.is_empty();
-    let trails = !matches!(frame.end_bound, WindowFrameBound::Following(_))
-        && (is_ordered || frame.units == WindowFrameUnits::Rows);
-    Some(match (fun, fun.name()) {
-        (WindowFunctionDefinition::AggregateUDF(_), _) if trails => Reach::Frame,
-        (_, "row_number") => Reach::Count { is_dense: false },
-        (_, name @ ("rank" | "dense_rank")) if is_ordered => {
-            Reach::Count { is_dense: name == "dense_rank" }
-        }
-        (_, "lag") => Reach::Back(number(1, 1)?),
-        (_, "first_value" | "last_value") if trails => Reach::Nth(1),
-        (_, "nth_value") if trails => Reach::Nth(number(1, 1)?),
-        _ => return None,
-    })
 }
 
 impl StreamPlanner<'_> {
@@ -294,8 +263,7 @@ impl StreamPlanner<'_> {
             return self.sliced(plan, input, stream, time, column, OPERATOR);
         }
         let cure = "write OVER (PARTITION BY … ORDER BY the time) with a frame that ends at the current row or before, or partition by window_end";
-        let reaches = calls.iter().map(reach).collect::<Option<Vec<_>>>();
-        let Some(reaches) = reaches else {
+        if !calls.iter().all(thence_exec::trails) {
             return self.gathered(
                 plan,
                 &plan.inputs(),
@@ -303,7 +271,7 @@ impl StreamPlanner<'_> {
                 "a window function that sees later rows",
                 cure,
             );
-        };
+        }
         match params.order_by.first() {
             None if stream.is_reordered => {
                 self.summary.notices.push("a window with no ORDER BY sees these rows in time order, where thence sql has input order".into());
@@ -332,6 +300,6 @@ impl StreamPlanner<'_> {
             }
         }
         let piecewise = self.sql.piecewise(plan, &[input], KeptVersions::AsNeeded)?;
-        stream.then(|input| Trailing::lane(input, piecewise, reaches))
+        stream.then(|input| Trailing::lane(input, piecewise))
     }
 }

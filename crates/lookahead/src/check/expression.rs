@@ -1,4 +1,4 @@
-//! What an expression depends on, and what a condition says of the rows that pass it.
+//! What an expression depends on.
 
 use std::borrow::Cow;
 
@@ -6,14 +6,13 @@ use arrow::datatypes::DataType;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_common::{DFSchema, DFSchemaRef};
 use datafusion_expr::expr::{InSubquery, ScalarFunction};
-use datafusion_expr::{Between, BinaryExpr, Expr, LogicalPlan, Operator};
+use datafusion_expr::{BinaryExpr, Expr, LogicalPlan, Operator};
 use thence_functions::{IDENTITY, UsableTime, is_built_in, is_volatile};
 use thence_plan::logical::folded;
 use thence_plan::logical::wide::ColumnIndex;
 
 use super::Prover;
-use super::facts::RowFacts;
-use super::needs::{Needs, SeenRows, SharedTerms};
+use super::needs::{SeenRows, SharedTerms};
 use super::relation::{RowScope, SymbolicRelation, SymbolicValue, needs_of};
 use super::steps::StepKind;
 use super::terms::{Nulls, OffsetTerm, Term, TermShape, ZERO, grain};
@@ -203,7 +202,7 @@ impl Prover<'_> {
 
     /// Returns the value that a row takes from a subquery's first column. With `equal_to`, only the
     /// rows in which the column equals it count.
-    fn subquery(
+    pub(super) fn subquery(
         &mut self,
         plan: &LogicalPlan,
         row: RowScope<'_>,
@@ -234,75 +233,5 @@ impl Prover<'_> {
             None => self.terms.fresh(&DataType::Boolean),
         };
         SymbolicValue { point, needs }
-    }
-
-    /// Returns a condition's needs, and adds what it says of the rows that pass to `facts`.
-    pub(super) fn condition(
-        &mut self,
-        test: &Expr,
-        row: RowScope<'_>,
-        facts: &mut RowFacts,
-    ) -> Needs {
-        match test {
-            Expr::Alias(alias) => self.condition(&alias.expr, row, facts),
-            Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }) => {
-                self.condition(left, row, facts).with(&self.condition(right, row, facts))
-            }
-            Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
-                self.compared([left, right], *op, row, facts)
-            }
-            Expr::Not(inner) => match &**inner {
-                Expr::BinaryExpr(BinaryExpr { left, op, right }) if op.negate().is_some() => {
-                    self.compared([left, right], op.negate().expect("just seen"), row, facts)
-                }
-                _ => self.value(inner, row).needs,
-            },
-            Expr::Between(Between { expr, negated: false, low, high }) => {
-                let values = self.values([&**low, expr, high], row);
-                values
-                    .windows(2)
-                    .for_each(|pair| facts.at_most(&self.terms, pair[0].point, pair[1].point));
-                needs_of(&values)
-            }
-            Expr::IsNotNull(inner) => {
-                let value = self.value(inner, row);
-                facts.not_null(&self.terms, value.point.term);
-                value.needs
-            }
-            // Here a null counts as false, so only an equal row can make a difference.
-            Expr::InSubquery(InSubquery { expr, subquery, negated: false }) => {
-                let value = self.value(expr, row);
-                value.needs.with(&self.subquery(&subquery.subquery, row, Some(value.point)).needs)
-            }
-            _ => self.value(test, row).needs,
-        }
-    }
-
-    pub(super) fn compared(
-        &mut self,
-        operands: [&Expr; 2],
-        op: Operator,
-        row: RowScope<'_>,
-        facts: &mut RowFacts,
-    ) -> Needs {
-        let values = self.values(operands, row);
-        let a = values[0].point;
-        let b = values[1].point;
-        let terms = &self.terms;
-        let strict_gap =
-            i128::from(operands.iter().all(|operand| grain(&row.type_of(operand)).is_some()));
-        match op {
-            Operator::Lt => facts.at_most(terms, a.plus(strict_gap), b),
-            Operator::LtEq => facts.at_most(terms, a, b),
-            Operator::Gt => facts.at_most(terms, b.plus(strict_gap), a),
-            Operator::GtEq => facts.at_most(terms, b, a),
-            Operator::IsNotDistinctFrom => facts.same(terms, a, b),
-            Operator::Eq => {
-                facts.same(terms, a, b);
-                [a, b].into_iter().for_each(|point| facts.not_null(terms, point.term));
-            }
-            _ => {}
-        }
-        needs_of(&values)
     }
 }

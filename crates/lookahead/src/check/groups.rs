@@ -9,6 +9,7 @@ use datafusion_expr::{
     Aggregate, DistinctOn, Expr, GroupingSet, Limit, LogicalPlan, SortExpr, Window,
     WindowFrameBound, WindowFrameUnits,
 };
+use thence_parser::Exclusion;
 use thence_plan::logical::folded;
 use thence_plan::logical::wide::ColumnIndex;
 
@@ -20,6 +21,7 @@ use super::relation::{SymbolicRelation, SymbolicValue, needs_of, order_of, unali
 use super::steps::{StepKind, WindowReach};
 use super::terms::Term;
 use super::times::amount;
+use super::validity::{NextTime, takes_next};
 
 /// The aggregates whose result does not depend on the order of their rows.
 const UNORDERED: [&str; 11] = [
@@ -49,14 +51,29 @@ fn looks(call: &WindowFunction) -> (bool, bool) {
     let frame = &call.params.window_frame;
     match call.fun.name() {
         "row_number" | "rank" | "dense_rank" => (true, false),
-        "percent_rank" | "cume_dist" | "ntile" => (false, false),
+        "percent_rank" | "cume_dist" | "ntile" | "fill" => (false, false),
         name @ ("lag" | "lead") => {
             let rows = call.params.args.get(1).map_or(Some(1), |rows| amount(&folded(rows)?));
             let back = rows.map(|rows| if name == "lag" { rows } else { -rows });
             (back.is_some_and(|rows| rows >= 0), back.is_some_and(|rows| rows <= 0))
         }
+        // The first row of a frame that holds the row itself comes no later than that.
+        "first_value" if holds_all(call) => (true, false),
         _ => (!matches!(frame.end_bound, Following(_)), !matches!(frame.start_bound, Preceding(_))),
     }
+}
+
+/// Whether a window function counts every row of its partition, the row itself among them.
+fn holds_all(call: &WindowFunction) -> bool {
+    let params = &call.params;
+    let excludes = |key: &Expr| {
+        key.as_literal().and_then(|key| key.try_as_str()?).and_then(Exclusion::of_key).is_some()
+    };
+    params.window_frame.start_bound.is_unbounded()
+        && params.window_frame.end_bound.is_unbounded()
+        && params.filter.is_none()
+        && params.null_treatment != Some(NullTreatment::IgnoreNulls)
+        && !params.partition_by.iter().any(excludes)
 }
 
 /// Whether every grouping set has this key.
@@ -109,8 +126,15 @@ impl Prover<'_> {
                 let back = order_of(key, value).filter(|_| is_back);
                 back.or(order_of(&key.reverse(), value).filter(|_| is_ahead))
             });
+            // No row with a greater value than this one's can be the least.
+            if name == "min" && holds_all(call) {
+                shared.order =
+                    Some(TermOrder { term: arguments[0].point.term, nulls_first: false });
+            }
             let reach = match leading {
+                _ if name == "min" && holds_all(call) => WindowReach::Whole,
                 _ if matches!(name, "percent_rank" | "cume_dist" | "ntile") => WindowReach::Whole,
+                _ if name == "fill" => WindowReach::Ahead,
                 None if is_back => WindowReach::Unordered,
                 None => WindowReach::Whole,
                 Some((key, _)) if !key.asc && is_back => {
@@ -140,6 +164,15 @@ impl Prover<'_> {
                 Some(first) => self.picked(first.point, field.data_type(), seen),
                 None => self.terms.fresh(field.data_type()),
             };
+            if let Some(((key, time), is_closed)) = leading.zip(takes_next(call))
+                && (key.asc, key.nulls_first) == (true, false)
+                && time.point == arguments[0].point
+            {
+                let facts = input.facts.clone();
+                let next =
+                    NextTime { needs: needs.clone(), facts, time: time.point, is_closed, step };
+                self.next_times.insert(point.term, next);
+            }
             input.columns.push(SymbolicValue { point, needs: self.gather(&needs, seen, step) });
         }
         SymbolicRelation { sorted: None, ..input }

@@ -15,6 +15,7 @@
 //! each of its values whose needs are. At the end, the [facts](facts::RowFacts) that conditions have
 //! left must put every need at or before the row's time. Whatever has no rule has no bound.
 
+mod conditions;
 mod expression;
 mod facts;
 mod groups;
@@ -25,11 +26,12 @@ mod relation;
 mod steps;
 mod terms;
 mod times;
+mod validity;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use thence_engine::Planner;
 use thence_error::{Error, ErrorKind, Result};
 use thence_join::Wait;
@@ -44,7 +46,8 @@ use self::facts::RowFacts;
 use self::needs::{Need, Needs, StepId};
 use self::relation::{SymbolicRelation, needs_of};
 use self::steps::{ProofStep, StepKind};
-use self::terms::{KnownReadings, OffsetTerm, TermShape, TermTable};
+use self::terms::{KnownReadings, OffsetTerm, Term, TermShape, TermTable};
+use self::validity::NextTime;
 use crate::stamp::{Question, ResultTime, ask};
 
 pub(crate) use self::steps::how_to_declare;
@@ -107,6 +110,8 @@ struct Prover<'q> {
     /// The sites and the queries around the current operator, innermost last.
     sites: Vec<Arc<SiteMark>>,
     outer: Vec<Outer>,
+    /// The terms that are the time of their partition's next row.
+    next_times: HashMap<Term, NextTime>,
     /// The error, if the result's time cannot be compared with the times of some source.
     failure: Option<Error>,
 }
@@ -155,6 +160,7 @@ fn prove(bound: &Bound, question: &Question, terms: TermTable) -> Result<(Verdic
         statics: BTreeSet::new(),
         sites: Vec::new(),
         outer: Vec::new(),
+        next_times: HashMap::default(),
         failure: None,
     };
 

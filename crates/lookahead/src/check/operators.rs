@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use datafusion_expr::{Distinct, LogicalPlan, Operator, SortExpr};
+use datafusion_expr::{Distinct, Expr, LogicalPlan, Operator, SortExpr};
+use thence_functions::UsableTime;
 use thence_functions::types::is_zoned;
 use thence_join::Wait;
 use thence_kernels::Zone;
@@ -31,6 +32,13 @@ fn days_behind([left, right]: [Zone; 2]) -> i128 {
     // Zones that change their clocks on different dates differ for a week or more.
     let widest = (first..last).step_by(5).map(gap).max().unwrap_or(0);
     (widest.max(0) + ONE_DAY - 1) / ONE_DAY
+}
+
+/// The zone by whose clocks `usable` gives the times at which rows become usable, if it has one.
+fn zone_of_wait(usable: &Expr) -> Option<Zone> {
+    let Expr::ScalarFunction(call) = usable else { return None };
+    let [left, _] = call.func.inner().downcast_ref::<UsableTime>()?.wait.instant_zones()?;
+    Some(left)
 }
 
 impl TermTable {
@@ -227,6 +235,14 @@ impl Prover<'_> {
         let row = RowScope { schema: snapshot.input.schema(), columns: &input.columns };
         let operands = [&snapshot.usable, snapshot.written_time()];
         let mut needs = self.compared(operands, Operator::LtEq, row, &mut input.facts);
+        // In a zone, a later reading of the clock is never an earlier instant.
+        if let Some(zone) = zone_of_wait(&snapshot.usable) {
+            let [usable, time] = operands.map(|operand| {
+                let point = self.value(operand, row).point;
+                self.terms.in_zone(point, &row.type_of(operand), Some(zone))
+            });
+            input.facts.at_most(&self.terms, usable, time);
+        }
         let identity = self.values(&snapshot.identity, row);
         let read = [&snapshot.known]
             .into_iter()

@@ -226,6 +226,13 @@ impl TermTable {
             return from;
         }
         let zone = zone.filter(|zone| !is_utc(*zone));
+        // From the first of a month no day is clamped, so two moves are one.
+        if let TermShape::Months(start, earlier, None) = *self.shape(from.term)
+            && zone.is_none()
+            && self.is_month_start(from)
+        {
+            return self.months(start, earlier.saturating_add(months), None);
+        }
         let slack = zone.map_or(0, |_| CLOCK_CHANGE);
         let grain = gcd(self.grain(from), zone.map_or(ONE_DAY, |_| SECOND.into()));
         self.derive(TermShape::Months(from, months, zone), grain, |terms, moved| {
@@ -239,6 +246,15 @@ impl TermTable {
                 terms.law(end, moved, Nulls::Together);
             }
         })
+    }
+
+    pub fn is_month_start(&self, point: OffsetTerm) -> bool {
+        point.offset == 0
+            && match *self.shape(point.term) {
+                TermShape::Floor(_, BucketLength::Months(_)) => true,
+                TermShape::Months(from, _, None) => self.is_month_start(from),
+                _ => false,
+            }
     }
 
     pub fn instant(

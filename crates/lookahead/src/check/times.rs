@@ -165,6 +165,9 @@ impl TermTable {
             ("time_bucket", [width, time]) => {
                 bucket_width(width).and_then(|width| self.bucket(time, width))
             }
+            ("last_day", [time]) => self
+                .bucket(time, BucketLength::Months(1))
+                .map(|start| self.months(start, 1, None).plus(-ONE_DAY)),
             ("timezone", [zone, time]) if is_calendar(&time.data_type) && is_zoned(returns) => zone
                 .text()
                 .and_then(|zone| zone.parse().ok())
@@ -206,9 +209,6 @@ impl TermTable {
             (WINDOW_END, [time, _]) => self.law(time.point.plus(1), result, Nulls::Together),
             (WINDOW_START, [end]) => self.law(result, end.point, Nulls::Together),
             ("coalesce", [first, ..]) => self.law(first.point, result, Nulls::Low),
-            ("last_day", [time]) if is_plain(time) => {
-                self.between(result, time.point, [1 - ONE_DAY, 30 * ONE_DAY])
-            }
             ("add_months", [time, months]) if is_plain(time) => {
                 if let Some(ScalarValue::Int64(Some(months @ -1_200_000..=1_200_000))) =
                     months.constant

@@ -54,7 +54,7 @@ impl Generator {
         let a = self.relation(depth - 1);
         let other = self.0.u32(..depth).min(1);
         let b = self.relation(other);
-        let query = match self.0.u32(..16) {
+        let query = match self.0.u32(..17) {
             0 => self.row_wise(&a),
             1..=3 => self.window(&a),
             4 | 5 => self.group(&a),
@@ -63,6 +63,7 @@ impl Generator {
             9 | 10 => self.join(&a, &b),
             11 | 12 => self.subquery(&a, &b),
             13 | 14 => self.snapshot(&a),
+            15 => self.validity(&a, &b),
             _ => self.set(&a, &b),
         };
         format!("({query})")
@@ -98,6 +99,7 @@ impl Generator {
             "sum(x) OVER (# ROWS 3 PRECEDING)",
             "first_value(x) OVER (# ROWS 2 PRECEDING)",
             "count(x) OVER (# GROUPS 1 PRECEDING)",
+            "t - min(t) OVER (# ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)",
         ];
         let risky = [
             "lead(x) OVER (#)",
@@ -197,11 +199,15 @@ impl Generator {
             "b.t BETWEEN a.t - 3 AND a.t",
             "b.t < a.t AND b.t > a.t - 4",
             "b.t + 1 = a.t",
+            "a.t - b.t BETWEEN 0 AND 3",
+            "date_trunc('week', b.t) < date_trunc('week', a.t) AND a.t - b.t < 9",
+            "date_trunc('month', b.t) = date_trunc('month', a.t) - INTERVAL '1 month' AND a.t - b.t < 6",
         ];
         self.pick(
             &usual,
             &[
                 "b.t = a.t + 2",
+                "a.t - b.t BETWEEN -1 AND 3",
                 "b.t BETWEEN a.t - 1 AND a.t + 2",
                 "b.x % 50 = a.x % 50",
                 "b.t > a.t AND b.t < a.t + 4",
@@ -261,6 +267,20 @@ impl Generator {
         format!(
             "SELECT k, t, e, x + coalesce(({}), 0) AS x FROM {a} a",
             feature.replace('#', &rows)
+        )
+    }
+
+    fn validity(&mut self, a: &str, b: &str) -> String {
+        let usual = ["(until IS NULL OR a.t < until)", "a.t <= coalesce(until, DATE '9999-12-31')"];
+        let risky =
+            ["a.t < until", "(until IS NULL OR a.t + 2 < until)", "(until IS NULL OR a.t > until)"];
+        let end = self.pick(&usual, &risky);
+        let order = self.pick(&["t", "t, x"], &["e", "t DESC"]);
+        format!(
+            "SELECT a.k, a.t, b.t AS e, a.x + 3 * b.x AS x FROM {a} a {} JOIN (
+               SELECT *, lead(t) OVER (PARTITION BY k ORDER BY {order}) AS until FROM {b} b) b
+             ON a.k = b.k AND a.t >= b.t AND {end}",
+            self.any(&["", "LEFT"])
         )
     }
 

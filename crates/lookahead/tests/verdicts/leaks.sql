@@ -119,5 +119,18 @@ SELECT date, now() AS x FROM prices;
 SELECT date, (SELECT sum(eps) FROM filings FOR SYSTEM_TIME AS OF p.date + 3 WHERE tic = p.tic) AS total FROM prices p;
 -- "total": this subquery | sum(eps)
 SELECT date, (SELECT sum(eps) FROM filings WHERE tic = p.tic AND period BETWEEN p.date - 30 AND p.date) AS total FROM prices p;
--- "total": this snapshot | FOR SYSTEM_TIME AS OF moment
+-- "total": this snapshot | FOR
 SELECT date, total FROM prices p, recent(p.tic, last_day(p.date));
+-- the set of rows: this join | date - filed BETWEEN -3 AND 9
+SELECT date, eps FROM prices p JOIN filings f ON date - filed BETWEEN -3 AND 9;
+-- "mean" | month = date_trunc('month', date)
+SELECT date, mean FROM prices LEFT JOIN (SELECT date_trunc('month', date) AS month, avg(close) AS mean FROM prices GROUP BY ALL)
+ON month = date_trunc('month', date);
+-- the set of rows | lead(filed) OVER (PARTITION BY tic ORDER BY filed)
+SELECT date, eps FROM prices p JOIN (SELECT *, lead(filed) OVER (PARTITION BY tic ORDER BY filed) AS until FROM filings) f ON p.tic = f.tic AND date >= filed AND date < until;
+-- the set of rows | lead(filed) OVER (PARTITION BY tic ORDER BY filed)
+SELECT date, eps FROM prices p JOIN (SELECT *, lead(filed) OVER (PARTITION BY tic ORDER BY filed) AS until FROM filings) f ON p.tic = f.tic AND date >= filed AND date < coalesce(until - 3, DATE '9999-12-31');
+-- "x": min(close) OVER (PARTITION BY tic) sees its whole partition | min(close) OVER (PARTITION BY tic)
+SELECT date, -min(close) OVER (PARTITION BY tic) AS x FROM (SELECT tic, date, -close AS close FROM prices);
+-- "x": fill(nullif(volume % 2, 0) * close) OVER (ORDER BY date) reaches forward | fill(nullif(volume % 2, 0) * close) OVER (ORDER BY date)
+SELECT date, fill(nullif(volume % 2, 0) * close) OVER (ORDER BY date) AS x FROM prices WHERE tic = 'A';

@@ -88,3 +88,20 @@ SELECT date, f.eps FROM prices p LEFT JOIN moving FOR SYSTEM_TIME AS OF p.date f
 SELECT date, count(f.eps) FROM prices p LEFT JOIN amended FOR SYSTEM_TIME AS OF p.date f ON f.tic = p.tic GROUP BY date;
 SELECT date, m.eps FROM prices p ASOF LEFT JOIN moving m USING (tic);
 SELECT date, total FROM prices p, recent(p.tic, p.date);
+SELECT date, count(eps) FROM prices p LEFT JOIN filings f ON p.tic = f.tic AND date - filed BETWEEN 0 AND 90 GROUP BY ALL;
+SELECT date, eps FROM prices p JOIN lagged f ON p.tic = f.tic AND 4 < date_diff('day', filed, date);
+SELECT a.ts, b.size FROM trades a JOIN trades b ON a.ts - b.ts BETWEEN INTERVAL '0 hours' AND INTERVAL '9 hours';
+SELECT date, mean FROM prices LEFT JOIN (SELECT date_trunc('month', date) AS month, avg(close) AS mean FROM prices GROUP BY ALL)
+ON month = date_trunc('month', date) - INTERVAL '1 month';
+SELECT date, mean FROM prices JOIN (SELECT date_trunc('week', date) AS week, avg(close) AS mean FROM prices GROUP BY ALL)
+ON week < date_trunc('week', date);
+SELECT tic, last_day(date) AS t, close FROM prices
+QUALIFY row_number() OVER (PARTITION BY tic, date_trunc('month', date) ORDER BY date DESC) = 1;
+SELECT date, eps FROM prices p JOIN (SELECT *, lead(filed) OVER (PARTITION BY tic ORDER BY filed) AS until FROM filings) f ON p.tic = f.tic AND date >= filed AND date < coalesce(until, DATE '9999-12-31');
+SELECT date, eps FROM prices p LEFT JOIN (SELECT *, lead(filed) OVER (PARTITION BY tic ORDER BY filed) AS until FROM filings) f ON p.tic = f.tic AND date >= filed AND (until IS NULL OR until > date);
+SELECT date, eps FROM prices p JOIN (SELECT *, lead(filed, 1, DATE '9999-12-31') OVER (PARTITION BY tic ORDER BY filed) AS until FROM filings) f ON p.tic = f.tic AND date BETWEEN filed AND until - 1;
+SELECT date, date - min(date) OVER (PARTITION BY tic),
+  first_value(close) OVER (PARTITION BY tic ORDER BY date ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING) FROM prices;
+SELECT date, ewma(close, 0.1) OVER w, ewm_std(close, INTERVAL '9 days') OVER w, arg_max(date, close) OVER (w ROWS 9 PRECEDING),
+  avg(close) OVER (PARTITION BY date ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING EXCLUDE CURRENT ROW)
+FROM prices WINDOW w AS (PARTITION BY tic ORDER BY date);

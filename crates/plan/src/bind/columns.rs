@@ -85,7 +85,7 @@ fn name_of(expr: &Expr, from: &Scope) -> Result<String> {
         Expr::Identifier(name) => (None, name),
         Expr::CompoundIdentifier(parts) => (parts.first(), &parts[parts.len() - 1]),
         Expr::Nested(inner) => return name_of(inner, from),
-        other => return Ok(other.to_string()),
+        other => return Ok(thence_parser::as_written(other)),
     };
     Ok(from.find(table, name)?.map_or(&name.value, |column| &column.name).clone())
 }

@@ -275,6 +275,7 @@ impl Resolver<'_> {
                 window_frame: window.window_frame.or(base.window_frame),
             };
         }
+        thence_parser::move_exclusion_to_keys(&mut window);
         *over = WindowType::WindowSpec(window);
         Ok(())
     }

@@ -13,6 +13,7 @@ use thence_parser::limits::{EXPANSION, NESTING};
 use thence_parser::{Macro, Point, did_you_mean, terms};
 
 use super::expression::{Resolver, flow};
+use super::respelling;
 use super::scope::Scope;
 use crate::logical::WATERMARK;
 
@@ -30,6 +31,9 @@ impl Resolver<'_> {
             && let [FunctionArg::Unnamed(FunctionArgExpr::Expr(term))] = &mut list.args[..]
         {
             *term = terms::call(thence_functions::SUMMABLE.into(), [terms::take(term)]);
+        }
+        if !self.definitions.has_function(&name) && respelling::over_window(&name, function) {
+            return Ok(());
         }
         let user_macro =
             self.definitions.macros.get(&name).map(|definition| (**definition).clone());

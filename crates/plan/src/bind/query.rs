@@ -117,12 +117,12 @@ impl Binder<'_> {
     /// subquery see the relations to its left only in a join that it plans.
     pub fn lateral(&mut self, mut query: Query, left: &Arc<Scope>) -> Result<LogicalPlan> {
         wrap(&mut query)?;
-        let relation = TableFactor::Derived {
-            lateral: true,
-            subquery: query.into(),
-            alias: None,
-            sample: None,
-        };
+        // With no alias, its columns could not have the names of any to its left.
+        let mut relation =
+            terms::derived(query, Some(ast::Ident::with_quote('"', "lateral query")));
+        if let TableFactor::Derived { lateral, .. } = &mut relation {
+            *lateral = true;
+        }
         let join = ast::Join {
             relation,
             global: false,
@@ -135,7 +135,10 @@ impl Binder<'_> {
         let joined = self.within(left, |context| {
             context.plan(TableFactor::NestedJoin { table_with_joins, alias: None })
         })?;
-        Ok(joined.inputs()[1].clone())
+        Ok(match joined.inputs()[1] {
+            LogicalPlan::SubqueryAlias(aliased) => (*aliased.input).clone(),
+            other => other.clone(),
+        })
     }
 
     fn values(&mut self, mut values: Values) -> Result<LogicalPlan> {

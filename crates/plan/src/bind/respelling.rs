@@ -2,8 +2,8 @@
 
 use sqlparser::ast;
 use sqlparser::ast::{
-    AccessExpr, BinaryOperator, CastFormat, CastKind, Expr, Interval, Query, Select, SelectItem,
-    SetExpr, Spanned, Value,
+    AccessExpr, BinaryOperator, CastFormat, CastKind, Expr, FunctionArguments, Interval, Query,
+    Select, SelectItem, SetExpr, Spanned, Value, WindowType,
 };
 use thence_error::{Result, query_error};
 use thence_kernels::Number;
@@ -195,4 +195,32 @@ pub(super) fn after_names(
         _ => {}
     }
     Ok(())
+}
+
+/// Rewrites a call of the aggregate `name` that needs another form with `OVER`. Returns whether it
+/// was one.
+pub(super) fn over_window(name: &str, call: &mut ast::Function) -> bool {
+    let (Some(WindowType::WindowSpec(window)), FunctionArguments::List(list)) =
+        (&mut call.over, &mut call.args)
+    else {
+        return false;
+    };
+    let renamed = match (name, list.args.len()) {
+        ("arg_min" | "min_by", 2) => thence_functions::ARG_MIN,
+        ("arg_max" | "max_by", 2) => thence_functions::ARG_MAX,
+        ("ewma" | "ewm_std", 2) => {
+            let time = window.order_by.first().map(|key| key.expr.clone());
+            list.args.extend(time.map(|time| ast::FunctionArg::Unnamed(time.into())));
+            // Each row is a step, even among rows that tie.
+            window.window_frame.get_or_insert(ast::WindowFrame {
+                units: ast::WindowFrameUnits::Rows,
+                start_bound: ast::WindowFrameBound::Preceding(None),
+                end_bound: None,
+            });
+            name
+        }
+        _ => return false,
+    };
+    call.name = vec![ast::Ident::with_span(call.name.span(), renamed)].into();
+    true
 }

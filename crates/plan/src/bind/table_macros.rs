@@ -150,6 +150,11 @@ impl VisitorMut for Qualifier<'_, '_> {
                     let table = fold_name(&names[0].value);
                     self.tables.extend((!self.tables.contains(&table)).then_some(table));
                 }
+                Expr::Function(call) => {
+                    if let [ObjectNamePart::Identifier(name)] = &mut call.name.0[..] {
+                        name.span = Span::empty();
+                    }
+                }
                 Expr::Identifier(name) => name.span = Span::empty(),
                 Expr::Value(value) => value.span = Span::empty(),
                 _ => {}

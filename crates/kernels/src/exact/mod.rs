@@ -4,7 +4,11 @@
 //! 128 bits. A result is rounded once, at the end. Prices and whole numbers need one place, so their
 //! sum costs no more than that of integers. NaNs and infinities are counted, in places of their own.
 
+mod groups;
+
 use num_bigint::{BigInt, Sign};
+
+pub use self::groups::GroupSums;
 
 const DIGIT_BITS: i32 = 96;
 
@@ -41,6 +45,12 @@ fn decompose(value: f64) -> (i128, i32) {
     let biased = (bits >> 52 & 0x7ff) as i32;
     let magnitude = i128::from(bits & ((1 << 52) - 1) | u64::from(biased > 0) << 52);
     (if value.is_sign_negative() { -magnitude } else { magnitude }, biased.max(1) - 1_075)
+}
+
+/// The place that counts a value which is not finite.
+fn place_of_special(value: f64) -> i32 {
+    let infinity = if value > 0.0 { INFINITIES } else { NEGATIVE_INFINITIES };
+    if value.is_nan() { NANS } else { infinity }
 }
 
 /// Multiplies by a power of two, which may itself be too large or too small for a float.
@@ -81,8 +91,7 @@ impl ExactColumn {
             } else if value.is_finite() {
                 column.add_at(row, whole, exponent, FLOAT_PLACE);
             } else {
-                let infinity = if value > 0.0 { INFINITIES } else { NEGATIVE_INFINITIES };
-                column.digits_at(if value.is_nan() { NANS } else { infinity })[row] = 1;
+                column.digits_at(place_of_special(value))[row] = 1;
             }
             0
         };
@@ -177,14 +186,23 @@ impl ExactColumn {
     /// The float nearest to a row's number.
     #[inline]
     pub fn float(&self, row: usize) -> f64 {
-        let mut terms = self.terms(row);
-        match (terms.next(), terms.next()) {
-            (None, _) => 0.0,
-            (Some((place, digit)), None) if place > NEGATIVE_INFINITIES => {
-                scaled(digit as f64, place)
-            }
-            _ => self.get(row).map_or_else(|| self.not_finite(row), |number| number.float()),
+        match self.narrow(row) {
+            Some((place, digits)) => scaled(digits as f64, place),
+            None => self.get(row).map_or_else(|| self.not_finite(row), |number| number.float()),
         }
+    }
+
+    /// A row's number as a place and one digit, if it is finite and 128 bits hold it.
+    #[inline]
+    fn narrow(&self, row: usize) -> Option<(i32, i128)> {
+        let mut terms = self.terms(row).map(|term| (term.0 > NEGATIVE_INFINITIES).then_some(term));
+        let first = terms.next().unwrap_or(Some((0, 0)))?;
+        terms.try_fold(first, |sum, term| {
+            let (low, high) = (sum.min(term?), sum.max(term?));
+            let shift = high.0.abs_diff(low.0);
+            let raised = high.1.checked_shl(shift).filter(|raised| raised >> shift == high.1)?;
+            Some((low.0, raised.checked_add(low.1)?))
+        })
     }
 
     fn not_finite(&self, row: usize) -> f64 {

@@ -1,0 +1,100 @@
+"""Window functions and float aggregates, against pandas and exact arithmetic."""
+
+import statistics
+from fractions import Fraction
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import thence
+
+
+def rows(seed, count, groups=3):
+    rng = np.random.default_rng(seed)
+    x = pd.Series(rng.normal(100, 1, count)).where(rng.random(count) > 0.1)
+    hours = pd.to_timedelta(rng.integers(0, 40, count).cumsum(), unit="h")
+    keys = rng.integers(0, groups, count)
+    return pd.DataFrame({"k": keys, "ts": pd.Timestamp("2024-01-01") + hours, "x": x})
+
+
+def result(query, frame, **options):
+    db = thence.connect(**options)
+    db.source("t", frame)
+    return db.sql(query).to_pandas()
+
+
+@pytest.mark.parametrize("alpha", [0.02, 0.5, 1])
+def test_exponential_weights_agree_with_pandas(alpha):
+    frame = rows(1, 400)
+    ours = result(
+        f"""SELECT ewma(x, {alpha}) OVER w AS mean, ewm_std(x, {alpha}) OVER w AS spread,
+                   ewma(x, INTERVAL '50 hours') OVER w AS timed,
+                   ewm_std(x, {alpha}) OVER (w ROWS 20 PRECEDING) AS recent
+            FROM t WINDOW w AS (PARTITION BY k ORDER BY ts)""",
+        frame,
+    )
+    for _, part in frame.groupby("k"):
+        found = ours.loc[part.index]
+        np.testing.assert_allclose(found["mean"], part.x.ewm(alpha=alpha).mean())
+        np.testing.assert_allclose(found.spread, part.x.ewm(alpha=alpha).std())
+        np.testing.assert_allclose(found.timed, part.x.ewm(halflife="50h", times=part.ts).mean())
+        recent = [last.ewm(alpha=alpha).std().iloc[-1] for last in part.x.rolling(21)]
+        np.testing.assert_allclose(found.recent, recent)
+
+
+@pytest.mark.parametrize("second", ["0", "1.5", "x", "INTERVAL '1 month'", "INTERVAL '0 days'"])
+def test_a_bad_decay_is_refused(second):
+    with pytest.raises(thence.Error, match="not an alpha or a half-life"):
+        result(f"SELECT ewma(x, {second}) OVER (ORDER BY ts) FROM t", rows(1, 5))
+
+
+def test_a_quantile_of_a_long_frame_agrees_with_pandas():
+    frame = rows(2, 5_000)
+    ours = result("SELECT quantile_cont(x, 0.3) OVER (ROWS 1499 PRECEDING) AS q FROM t", frame)
+    np.testing.assert_allclose(ours.q, frame.x.rolling(1_500, min_periods=1).quantile(0.3))
+
+
+def test_float_aggregates_are_exact_in_any_order():
+    rng = np.random.default_rng(3)
+    x, y = rng.normal(size=(2, 3_000)) * 10.0 ** rng.integers(-12, 13, (2, 3_000))
+    query = """SELECT sum(x), var_samp(x), avg(x), skewness(x), corr(x, y), regr_slope(y, x),
+                      (SELECT max(s) FROM (SELECT sum(x) OVER () AS s FROM t)) FROM t"""
+    frame = pd.DataFrame({"x": x, "y": y})
+    ours = result(query, frame).iloc[0]
+    assert ours.iloc[0] == ours.iloc[-1] == float(sum(map(Fraction, x)))
+    assert ours.iloc[1] == pytest.approx(statistics.variance(x), rel=1e-15)
+    shuffled = pa.Table.from_pandas(frame.sample(frac=1, random_state=1)).to_batches(100)
+    assert result(query, pa.Table.from_batches(shuffled), threads=3).iloc[0].equals(ours)
+
+
+@pytest.mark.parametrize("window", ["ORDER BY ts DESC", "ORDER BY ts::DATE", ""])
+def test_a_partition_larger_than_memory_gives_the_same_rows(window):
+    calls = [
+        "row_number() OVER w", "ntile(7) OVER w", "lag(x, 3 IGNORE NULLS) OVER w",
+        "lead(x, 2500 IGNORE NULLS) OVER w", "lead(ts) OVER w", "sum(x) OVER w", "max(x) OVER w",
+        "last_value(x IGNORE NULLS) OVER w", "nth_value(x, 5) OVER w", "ewma(x, 0.1) OVER w",
+        "avg(x) OVER (w ROWS BETWEEN 700 PRECEDING AND 900 FOLLOWING)",
+        "sum(k) OVER (w ROWS BETWEEN UNBOUNDED PRECEDING AND 3 FOLLOWING)",
+        "median(x) OVER (w ROWS BETWEEN 5 FOLLOWING AND 9 FOLLOWING)",
+        "stddev(x) OVER (w ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)",
+        "last_value(x) OVER (w ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)",
+    ]  # fmt: skip
+    if window:
+        calls += [
+            f"{name}() OVER w" for name in ["rank", "dense_rank", "percent_rank", "cume_dist"]
+        ]
+        calls += ["count(x) OVER (w RANGE BETWEEN INTERVAL 1 MONTH PRECEDING AND CURRENT ROW)"]
+        calls += ["min(x) OVER (w GROUPS BETWEEN 2 PRECEDING AND 2 FOLLOWING)"]
+    frame = pa.Table.from_batches(pa.Table.from_pandas(rows(4, 12_000)).to_batches(500))
+    query = f"SELECT {', '.join(calls)} FROM t WINDOW w AS ({window})"
+    pd.testing.assert_frame_equal(
+        result(query, frame, memory="3MB"), result(query, frame), check_exact=True
+    )
+    with pytest.raises(thence.Error, match="does not fit in memory"):
+        result(query.replace("SELECT", "SELECT lag(x, k) OVER w,"), frame, memory="3MB")
+
+
+def test_one_groups_quantile_spills():
+    query = "SELECT quantile_cont(i * 7919 % 400001, 0.333) FROM range(400001)"
+    assert list(thence.connect(memory="2MB").sql(query).rows()) == [(pytest.approx(133_200),)]
