@@ -1,9 +1,8 @@
 //! The settings under which DataFusion plans and evaluates expressions.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use datafusion_common::config::ConfigOptions;
 use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::Operator::{Minus, Plus};
@@ -14,16 +13,7 @@ use datafusion_physical_expr::{PhysicalExpr, create_physical_expr};
 use thence_error::Result;
 
 use crate::calendar::fixed_ticks;
-use crate::{BUILT_IN, EARLIER, LATER, MapDataFusionError};
-
-pub static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
-    let mut options = ConfigOptions::new();
-    options.sql_parser.enable_ident_normalization = false;
-    options.sql_parser.enable_subquery_sort_elimination = false;
-    options.sql_parser.map_string_types_to_utf8view = false;
-    options.sql_parser.default_null_ordering = "nulls_last".to_owned();
-    Arc::new(options)
-});
+use crate::{BUILT_IN, EARLIER, LATER, MapDataFusionError, OPTIONS};
 
 pub fn properties() -> ExecutionProps {
     let mut properties = ExecutionProps::new();

@@ -27,6 +27,7 @@ mod means;
 mod native;
 mod now;
 mod only;
+mod options;
 pub mod order;
 mod parts;
 mod patterns;
@@ -66,7 +67,8 @@ pub use usable::UsableTime;
 
 pub use arrays::{exactly, fit_results, ticks};
 pub use error::{MapDataFusionError, external, several_rows, tidy};
-pub use evaluation::{OPTIONS, physical, properties};
+pub use evaluation::{physical, properties};
+pub use options::OPTIONS;
 pub use registry::{
     BUILT_IN, BuiltIn, built_in_macro, is_aggregate, is_built_in, is_volatile, names, script_name,
 };

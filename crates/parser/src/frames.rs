@@ -20,6 +20,8 @@ pub fn move_exclusion_to_keys(window: &mut WindowSpec) -> Option<Exclusion> {
         _ if is(side, "FOLLOWING") => WindowFrameBound::Following(offset),
         _ => WindowFrameBound::CurrentRow,
     };
-    window.partition_by.push(Expr::value(Value::SingleQuotedString(exclusion.key())));
+    // DataFusion would drop a bare constant.
+    let key = Expr::value(Value::SingleQuotedString(exclusion.key()));
+    window.partition_by.push(Expr::Nested(Box::new(key)));
     Some(exclusion)
 }

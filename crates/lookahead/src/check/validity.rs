@@ -14,7 +14,7 @@ use super::Prover;
 use super::facts::{RowFacts, UpperBound};
 use super::needs::{Needs, StepId};
 use super::relation::RowScope;
-use super::terms::{ONE, ONE_DAY, OffsetTerm};
+use super::terms::{ONE, ONE_DAY, OffsetTerm, grain};
 use super::times::amount;
 
 /// A `lead` of the time that its window is ordered by.
@@ -99,8 +99,15 @@ impl Prover<'_> {
             return None;
         }
         // The rows that decide it are those whose own time, moved as `end` is, is at most `time`.
+        // If an equal time passes, they are only those before it.
+        let gap = match comparison {
+            Expr::BinaryExpr(BinaryExpr { op: Operator::LtEq | Operator::GtEq, .. }) => {
+                grain(&row.type_of(time)).min(grain(&row.type_of(written_end))).unwrap_or(0)
+            }
+            _ => 0,
+        };
         let time = self.value(time, row);
-        let latest = time.point.plus(-end.offset - next.time.offset);
+        let latest = time.point.plus(-gap - end.offset - next.time.offset);
         let mut facts = next.facts;
         facts.not_null(&self.terms, next.time.term);
         let others = next.needs.map(|need| {

@@ -134,3 +134,5 @@ SELECT date, eps FROM prices p JOIN (SELECT *, lead(filed) OVER (PARTITION BY ti
 SELECT date, -min(close) OVER (PARTITION BY tic) AS x FROM (SELECT tic, date, -close AS close FROM prices);
 -- "x": fill(nullif(volume % 2, 0) * close) OVER (ORDER BY date) reaches forward | fill(nullif(volume % 2, 0) * close) OVER (ORDER BY date)
 SELECT date, fill(nullif(volume % 2, 0) * close) OVER (ORDER BY date) AS x FROM prices WHERE tic = 'A';
+-- the set of rows | lead(filed, 1, DATE '9999-12-31') OVER (PARTITION BY tic ORDER BY filed)
+SELECT date, eps FROM prices p JOIN (SELECT *, lead(filed, 1, DATE '9999-12-31') OVER (PARTITION BY tic ORDER BY filed) AS until FROM filings) f ON p.tic = f.tic AND date BETWEEN filed AND until - 2;
