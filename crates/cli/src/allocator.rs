@@ -13,9 +13,27 @@ const ALLOWANCE: usize = 16 << 20;
 /// A job touches new memory no faster than this many bytes in a millisecond.
 const FASTEST_GROWTH: usize = 4 << 20;
 
+/// Under this limit, the unused parts of huge pages matter more than their speed. They add about
+/// 30 MB, and save up to a tenth of a job's time.
+const LEAST_FOR_HUGE_PAGES: usize = 512 << 20;
+
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
+fn use_small_pages() {
+    let [on, unused]: [libc::c_ulong; 2] = [1, 0];
+    // SAFETY: this option takes only integers, and changes no contents of memory.
+    unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, on, unused, unused, unused) };
+}
+
+#[cfg(not(target_os = "linux"))]
+fn use_small_pages() {}
+
 /// Gives spare pages back to the system whenever the process has more than `limit` bytes.
 pub fn trim_beyond(limit: usize) {
     static STARTED: Once = Once::new();
+    if limit < LEAST_FOR_HUGE_PAGES {
+        use_small_pages();
+    }
     let watch = move || {
         let mut after_trimming = 0;
         while let Some(resident) = thence_runtime::resident_bytes() {
