@@ -29,18 +29,13 @@ OURS = {
     "as-of": "SELECT sum(bid) FROM l ASOF JOIN r USING (sym, ts)",
     "quotes": f"{TOTAL} ({JOBS['quotes'].thence})",
 }
-# Where there are two forms, the faster counts.
 THEIRS = {
-    "as-of": [
-        "SELECT sum(bid) FROM l ASOF JOIN r ON (sym)",
-        "SELECT /*+ asof_dense(l r) */ sum(bid) FROM l ASOF JOIN r ON (sym)",
-    ],
-    "quotes": [
-        f"""{TOTAL} (
-            SELECT count(bid) n, avg(bid) mean, max(ask) high
-            FROM l WINDOW JOIN r ON (l.sym = r.sym)
-            RANGE BETWEEN 59999999 microseconds PRECEDING AND CURRENT ROW EXCLUDE PREVAILING)"""
-    ],
+    # With this many symbols, the join takes many times as long without the hint.
+    "as-of": "SELECT /*+ asof_dense(l r) */ sum(bid) FROM l ASOF JOIN r ON (sym)",
+    "quotes": f"""{TOTAL} (
+        SELECT count(bid) n, avg(bid) mean, max(ask) high
+        FROM l WINDOW JOIN r ON (l.sym = r.sym)
+        RANGE BETWEEN 59999999 microseconds PRECEDING AND CURRENT ROW EXCLUDE PREVAILING)""",
 }
 
 
@@ -103,15 +98,14 @@ def main() -> int:
     sources = "".join(f"CREATE SOURCE {name} FROM '{path}';" for name, path in paths.items())
 
     def thence(query: str) -> float:
-        return float(subprocess.check_output([args.thence, "sql", sources + query]).split()[1])
+        return float(subprocess.check_output([args.thence, "sql", sources + query]).split()[-1])
 
     with questdb(args.jar, args.data) as port:
         for name, path in paths.items():
             rows = f"(SELECT * FROM read_parquet('{path.name}')), CAST(sym AS SYMBOL CAPACITY 8192)"
             ask(port, f"CREATE TABLE {name} AS {rows} TIMESTAMP(ts) PARTITION BY DAY BYPASS WAL")
         for job, query in OURS.items():
-            forms = [partial(ask, port, form) for form in THEIRS[job]]
-            theirs, expected = min(warm_median(form, args.runs) for form in forms)
+            theirs, expected = warm_median(partial(ask, port, THEIRS[job]), args.runs)
             ours, answer = warm_median(partial(thence, query), args.runs)
             if not math.isclose(answer, expected, rel_tol=1e-9):
                 sys.exit(f"{job}: thence gives {answer}, and QuestDB {expected}")
