@@ -72,7 +72,7 @@ fn a_late_failure_names_its_line_and_keeps_the_old_output() {
 
 #[test]
 fn what_cannot_spill_says_so() {
-    for call in ["sum(i) OVER (ORDER BY i)", "list(i)"] {
+    for call in ["sum(i) OVER (ORDER BY i ROWS 190000 PRECEDING)", "list(i)"] {
         let query = format!("SELECT {call} FROM range(200000)");
         Folder::new().refuses_sql(&query, "--memory 1MB", &["cannot spill", "--memory"]);
     }
