@@ -84,7 +84,9 @@ fn shift(name: &str, sign: i64) -> Native {
     };
     let sign = if sign < 0 { '-' } else { '+' };
     Native::new(name, "a time and an interval", types, run).with_constant(1).spelled(move |given| {
-        format!("{} {sign} {}", given[0].schema_name(), given[1].schema_name())
+        let operands: Vec<String> =
+            given.iter().map(|term| term.schema_name().to_string()).collect();
+        operands.join(&format!(" {sign} "))
     })
 }
 

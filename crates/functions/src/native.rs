@@ -173,7 +173,8 @@ impl ScalarUDFImpl for Native {
     }
 
     fn schema_name(&self, arguments: &[Expr]) -> Planned<String> {
-        if let Some(spell) = &self.spelling {
+        // A call is named before its arguments are checked.
+        if let Some(spell) = self.spelling.as_ref().filter(|_| !arguments.is_empty()) {
             return Ok(spell(arguments));
         }
         let arguments: Vec<_> =
