@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array, UInt64Array};
+use arrow::datatypes::UInt64Type;
 use thence_error::Result;
 use thence_files::input::Size;
 use thence_kernels::Keys;
@@ -118,4 +119,18 @@ pub fn has_one_key(
 /// Returns the row numbers of a [`numbered`] batch, which are its last column.
 pub fn numbers(batch: &RecordBatch) -> &ArrayRef {
     batch.column(batch.num_columns() - 1)
+}
+
+/// Adds results to those of the input batches that their rows came from, by the rows' `numbers`.
+pub fn send_back(
+    mut arrays: Vec<ArrayRef>,
+    numbers: &ArrayRef,
+    results: &Buckets<'_>,
+) -> Result<()> {
+    let numbers = numbers.as_primitive::<UInt64Type>().values();
+    arrays
+        .push(Arc::new(UInt32Array::from_iter_values(numbers.iter().map(|&number| number as u32))));
+    let batches: Vec<u32> = numbers.iter().map(|number| (number >> 32) as u32).collect();
+    results.add(results.scatter(&batch_of(arrays)?, &batches)?);
+    Ok(())
 }

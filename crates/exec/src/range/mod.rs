@@ -21,9 +21,9 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::{concat, take};
-use arrow::datatypes::{UInt32Type, UInt64Type};
+use arrow::datatypes::UInt32Type;
 use thence_error::Result;
-use thence_runtime::{Buckets, Task, batch_of};
+use thence_runtime::{Buckets, Task};
 
 use self::partitioning::Partitioned;
 use self::window::{RangeSides, Results};
@@ -46,20 +46,6 @@ pub struct RangeAggregate {
     pub windows: RangeWindows,
 }
 
-/// Adds the results for some left rows to those of the left parts that they came from.
-fn send_back(
-    left: &RecordBatch,
-    Results(mut arrays): Results,
-    results: &Buckets<'_>,
-) -> Result<()> {
-    let numbers = spool::numbers(left).as_primitive::<UInt64Type>().values();
-    arrays
-        .push(Arc::new(UInt32Array::from_iter_values(numbers.iter().map(|&number| number as u32))));
-    let parts: Vec<u32> = numbers.iter().map(|number| (number >> 32) as u32).collect();
-    results.add(results.scatter(&batch_of(arrays)?, &parts)?);
-    Ok(())
-}
-
 impl RangeAggregate {
     fn search_buckets<'a>(
         &'a self,
@@ -72,11 +58,14 @@ impl RangeAggregate {
             let result_bytes = left_rows * 24 * self.windows.count_calls();
             2 * (left_bytes + right_bytes) + (left_rows + right_rows) * WORK_BYTES + result_bytes
         };
+        let send = |left: &RecordBatch, Results(arrays)| {
+            spool::send_back(arrays, spool::numbers(left), results)
+        };
         let search = |bucket: usize| {
             let _memory = query.pool.resources.reservation().with_size(work(bucket));
             let [left, right] = sides.load(bucket)?;
             let found = self.windows.results(&RangeSides::new(&self.windows, &left, &right)?)?;
-            send_back(&left, found, results)
+            send(&left, found)
         };
         let most = (query.share.memory / 2).min(4 << 30);
         let mut buckets = sides.with_both_sides();
@@ -88,7 +77,6 @@ impl RangeAggregate {
             if work(bucket) <= most {
                 search(bucket)?;
             } else if sides.has_one_key(bucket)? {
-                let send = |left: &RecordBatch, found| send_back(left, found, results);
                 large_key::search(&self.windows, sides, bucket, &send, query)?;
             } else {
                 self.search_buckets(&sides.divide(bucket, query)?, results, query)?;

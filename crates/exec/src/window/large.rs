@@ -9,11 +9,11 @@ use datafusion_expr::{WindowFrame, WindowFrameBound, WindowFrameUnits};
 use thence_error::Result;
 use thence_runtime::{Buckets, batch_bytes, ready, then};
 
+use super::Window;
 use super::call::{WholeAggregate, WindowCall};
 use super::frames::Sorted;
 use super::reach::Reach;
 use super::tail::{Run, Tail};
-use super::{Window, send_back};
 use crate::QueryContext;
 use crate::context::too_large;
 use crate::expression::as_expected;
@@ -159,7 +159,7 @@ impl LargePartition<'_> {
                 let held = tail.carry.accumulator.as_ref().map_or(0, |total| total.size());
                 self.check_size(held + tail.rows.as_ref().map_or(0, batch_bytes), call)?;
             }
-            send_back(arrays, spool::numbers(&numbered), results)?;
+            spool::send_back(arrays, spool::numbers(&numbered), results)?;
         }
         Ok(())
     }

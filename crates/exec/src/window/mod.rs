@@ -16,10 +16,10 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::{SortOptions, take};
-use arrow::datatypes::{SchemaRef, UInt64Type};
+use arrow::datatypes::SchemaRef;
 use thence_error::Result;
 use thence_kernels::Keys;
-use thence_runtime::{Buckets, Task, batch_of, then};
+use thence_runtime::{Buckets, Task, then};
 
 use crate::batch::BatchColumn;
 use crate::context::{BatchSize, ScanContext};
@@ -50,16 +50,6 @@ pub struct Window {
     pub width: usize,
 }
 
-/// Adds results to those of the input batches that their rows came from, by the rows' `numbers`.
-fn send_back(mut arrays: Vec<ArrayRef>, numbers: &ArrayRef, results: &Buckets<'_>) -> Result<()> {
-    let numbers = numbers.as_primitive::<UInt64Type>().values();
-    arrays
-        .push(Arc::new(UInt32Array::from_iter_values(numbers.iter().map(|&number| number as u32))));
-    let batches: Vec<u32> = numbers.iter().map(|number| (number >> 32) as u32).collect();
-    results.add(results.scatter(&batch_of(arrays)?, &batches)?);
-    Ok(())
-}
-
 impl Window {
     fn keys(&self, narrow: &Batch<'_>) -> Result<Keys> {
         keys::whole(&narrow.arrays(0..self.partitions)?, narrow.rows)
@@ -76,7 +66,7 @@ impl Window {
         let input = as_expected(narrow.columns(), narrow.num_rows(), &self.schema)?;
         let sorted = Sorted::new(self, &input)?;
         let computed = self.calls.iter().map(|call| call.evaluate(&sorted, &mut Carry::default()));
-        send_back(computed.collect::<Result<_>>()?, spool::numbers(&narrow), results)
+        spool::send_back(computed.collect::<Result<_>>()?, spool::numbers(&narrow), results)
     }
 
     fn partition_rows<'a>(
