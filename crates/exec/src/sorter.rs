@@ -5,6 +5,7 @@
 //! worker goes on to use it. A bound is a key *and a row's number*, so even equal keys are spread
 //! over many ranges. Partitioning keeps order, and so does the sort of a range.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use arrow::array::{Array, BinaryArray, RecordBatch, UInt32Array};
@@ -32,6 +33,7 @@ pub struct Sorter<'a> {
     spool: Buckets<'a>,
     /// The sampled keys, and the number of rows added so far.
     samples: Mutex<(Vec<KeySample>, u64)>,
+    batches: AtomicU32,
 }
 
 /// A batch that is ready to be added to a sorter, with its samples and its row count.
@@ -92,6 +94,15 @@ fn order(keys: &BinaryArray) -> Result<UInt32Array> {
     Ok(UInt32Array::from_iter_values(entries.into_iter().map(|entry| entry as u32)))
 }
 
+/// Draws `count` evenly spaced rows, from an offset that differs with each `batch`. Batches are often
+/// each in order over all the keys, and one offset would draw nearly the same keys from them all.
+fn sample_rows(rows: usize, count: usize, batch: u32) -> UInt32Array {
+    // Multiples of the golden ratio spread evenly, however many there are.
+    let fraction = u64::from(batch.wrapping_mul(0x9E37_79B9));
+    let offset = ((fraction * rows as u64) >> 32) as usize;
+    (0..count).map(|index| ((index * rows + offset) / count) as u32).collect()
+}
+
 /// Sorts one batch, and returns its first `max_rows` rows.
 pub fn sort(batch: &RecordBatch, keys: &[SortKey], max_rows: usize) -> Result<RecordBatch> {
     Ok(take_record_batch(
@@ -102,7 +113,8 @@ pub fn sort(batch: &RecordBatch, keys: &[SortKey], max_rows: usize) -> Result<Re
 
 impl<'a> Sorter<'a> {
     pub fn new(query: &'a QueryContext, keys: Vec<SortKey>) -> Self {
-        Self { query, keys, spool: Buckets::new(&query.spill_budget), samples: Mutex::default() }
+        let spool = Buckets::new(&query.spill_budget);
+        Self { query, keys, spool, samples: Mutex::default(), batches: 0.into() }
     }
 
     /// Creates a sorter and adds all these batches, in order.
@@ -137,8 +149,7 @@ impl<'a> Sorter<'a> {
         let bytes = batch_bytes(&batch);
         let count =
             bytes.div_ceil((self.query.piece_bytes() / 128).clamp(1, RANGE_BYTES / 8)).min(rows);
-        let drawn: UInt32Array =
-            (0..count).map(|index| ((2 * index + 1) * rows / (2 * count)) as u32).collect();
+        let drawn = sample_rows(rows, count, self.batches.fetch_add(1, Ordering::Relaxed));
         let keys = keys_of(&take_record_batch(&batch, &drawn)?, &self.keys)?;
         let samples = keys
             .iter()
@@ -224,4 +235,19 @@ fn partition_rows<'a>(
         Ok(())
     })?;
     Ok(ranges)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::sample_rows;
+
+    #[test]
+    fn the_samples_of_batches_that_are_alike_leave_no_wide_gap() {
+        let draw = |batch| sample_rows(10_000, 2, batch).values().to_vec();
+        let mut drawn: Vec<u32> = (0..100).flat_map(draw).collect();
+        drawn.sort_unstable();
+        assert!(drawn[199] < 10_000);
+        drawn.push(10_000);
+        assert!(drawn.windows(2).all(|pair| pair[1] - pair[0] < 150), "{drawn:?}");
+    }
 }
