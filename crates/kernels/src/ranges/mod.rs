@@ -22,6 +22,7 @@ mod distinct;
 mod index;
 mod search;
 mod select;
+mod sorted;
 #[cfg(test)]
 mod tests;
 

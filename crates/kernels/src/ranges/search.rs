@@ -8,11 +8,11 @@
 //! Where neither holds, the right rows are halved by one bound's values, as in a range tree. A left
 //! row for which that bound holds throughout a half goes on without it.
 
-use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use super::bound::{Bound, all_hold};
 use super::cover::{Cover, Spans};
+use super::sorted::SortedValues;
 use crate::RowsByKey;
 use crate::rows_by_key::sort_rows;
 
@@ -21,9 +21,6 @@ const COVER_ROWS: usize = 1 << 13;
 
 /// Up to this many pairs are simply all tried.
 const FEW_PAIRS: usize = 512;
-
-/// How many binary searches take their steps in turn, so that none waits for another's loads.
-const LANES: usize = 8;
 
 /// Both sides' rows by key, and the bounds that a pair of them must meet.
 #[derive(Clone, Copy)]
@@ -89,34 +86,6 @@ impl Side {
     }
 }
 
-/// For each query, counts the leading items of `sorted` that pass, and calls `take` with its span.
-#[inline]
-fn search(
-    sorted: &[i64],
-    spans: &mut [Range<u32>],
-    query: impl Fn(usize) -> i64,
-    passes: impl Fn(i64, i64) -> bool,
-    take: impl Fn(&mut Range<u32>, u32),
-) {
-    for (chunk, spans) in spans.chunks_mut(LANES).enumerate() {
-        let queries: [i64; LANES] =
-            std::array::from_fn(|lane| query(chunk * LANES + lane.min(spans.len() - 1)));
-        let mut bases = [0; LANES];
-        let mut size = sorted.len();
-        while size > 1 {
-            let half = size / 2;
-            for (base, query) in bases.iter_mut().zip(queries) {
-                let middle = *base + half;
-                *base = select_unpredictable(passes(sorted[middle], query), middle, *base);
-            }
-            size -= half;
-        }
-        for ((span, base), query) in spans.iter_mut().zip(bases).zip(queries) {
-            take(span, base as u32 + u32::from(passes(sorted[base], query)));
-        }
-    }
-}
-
 impl Spans {
     /// Adds `owners`, each with the span of `members` that are in range of it. The members are of
     /// `side`, there is at least one, and every bound is monotone along them.
@@ -126,7 +95,7 @@ impl Spans {
         owners: &[u32],
         members: &[u32],
         side: Side,
-        sorted: &mut Vec<i64>,
+        sorted: &mut SortedValues,
     ) {
         let first = self.members.len() as u32;
         self.members.extend_from_slice(members);
@@ -139,16 +108,18 @@ impl Spans {
                 Side::Left => (bound.limits, bound.values, -1),
                 Side::Right => (bound.values, bound.limits, 0),
             };
-            sorted.clear();
-            sorted.extend(members.iter().map(|&row| of_members[row as usize] ^ flip));
+            let value = |row: u32| of_members[row as usize] ^ flip;
             let query = |index: usize| of_owners[owners[index] as usize] ^ flip;
-            if sorted[0] <= sorted[sorted.len() - 1] {
+            if value(members[0]) <= value(members[members.len() - 1]) {
+                sorted.fill(members.iter().map(|&row| value(row)), owners.len());
                 let end = |span: &mut Range<u32>, count| span.end = span.end.min(first + count);
-                search(sorted, spans, query, |item, query| item <= query, end);
+                sorted.count(spans, query, |item, query| item <= query, end);
             } else {
+                // Inverted, the values ascend, and those above a query are the ones below it.
+                sorted.fill(members.iter().map(|&row| !value(row)), owners.len());
                 let start =
                     |span: &mut Range<u32>, count| span.start = span.start.max(first + count);
-                search(sorted, spans, query, |item, query| item > query, start);
+                sorted.count(spans, |index| !query(index), |item, query| item < query, start);
             }
         }
         spans.iter_mut().for_each(|span| span.end = span.end.max(span.start));
@@ -166,7 +137,7 @@ pub(super) fn pivot<T: Ord + Copy>(rows: &[u32], value: impl Fn(u32) -> T) -> T 
 #[derive(Default)]
 pub(super) struct CoverBuilder {
     pub cover: Cover,
-    pub sorted: Vec<i64>,
+    pub sorted: SortedValues,
 }
 
 impl CoverBuilder {
