@@ -7,9 +7,6 @@ use std::sync::Once;
 use std::thread;
 use std::time::Duration;
 
-/// How far past its limit the process may go, as its code is resident too.
-const ALLOWANCE: usize = 16 << 20;
-
 /// A job touches new memory no faster than this many bytes in a millisecond.
 const FASTEST_GROWTH: usize = 4 << 20;
 
@@ -37,7 +34,7 @@ pub fn trim_beyond(limit: usize) {
     let watch = move || {
         let mut after_trimming = 0;
         while let Some(resident) = thence_runtime::resident_bytes() {
-            let room = limit.saturating_add(ALLOWANCE).saturating_sub(resident);
+            let room = limit.saturating_sub(resident);
             if room == 0 && resident != after_trimming {
                 mimalloc::collect(true);
                 after_trimming = thence_runtime::resident_bytes().unwrap_or(0);
