@@ -12,6 +12,7 @@ import re
 import subprocess
 from datetime import datetime, timedelta
 from decimal import Decimal
+from pathlib import Path
 
 import duckdb
 import pyarrow as pa
@@ -313,6 +314,23 @@ def test_the_joins_windows_give_what_trying_every_pair_does(thence, run):
     ours, theirs = db.sql("FROM 'joined.parquet'"), db.sql(f"FROM labels l{windows} ORDER BY n")
     assert ours.columns == theirs.columns
     assert ours.fetchall() == theirs.fetchall()
+
+
+def test_the_joins_windows_refuse_a_row_that_may_be_a_correction(thence):
+    Path("days.csv").write_text("tic,day\nA,2024-06-01\n")
+    filings = "tic,period,filed,eps\nA,2023-12-31,2024-02-01,1\nA,2024-03-31,2024-05-01,2\n"
+    join = [
+        "join", "days.csv", "filings.csv", "--by", "tic", "--at", "day", "--known", "filed",
+        "--event", "period", "--window", "1y", "--aggregate", "sum(eps)",
+    ]  # fmt: skip
+    Path("filings.csv").write_text(filings)
+    assert thence(*join).endswith(",3\n")
+    Path("filings.csv").write_text(filings + "A,2023-12-31,2024-05-02,5\n")
+    refused = subprocess.run([BINARY, *join], capture_output=True, text=True)
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "--id" in refused.stderr and "--append-only" in refused.stderr
+    assert thence(*join, "--id", "tic,period").endswith(",7\n")
+    assert thence(*join, "--append-only").endswith(",8\n")
 
 
 def test_a_long_run_over_every_pair_says_so(thence):

@@ -13,7 +13,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use datafusion_expr::{LogicalPlan, LogicalPlanBuilder};
+use datafusion_expr::utils::conjunction;
+use datafusion_expr::{LogicalPlan, LogicalPlanBuilder, col};
 use datafusion_functions_aggregate::expr_fn::{max, min};
 use sqlparser::ast::{BinaryOperator, Expr, Ident, visit_expressions_mut};
 use thence_error::{Error, ErrorKind, Message, Result, Setting, message};
@@ -33,9 +34,6 @@ use thence_runtime::quantities::count;
 
 use super::Session;
 use crate::planner::Planner;
-
-/// Right sides of up to this many rows are searched for rows that look like corrections.
-const MAX_ROWS_SEARCHED: u64 = 1_000_000;
 
 /// What a join with windows takes beyond its [`JoinOptions`].
 #[derive(Clone, Debug, Default)]
@@ -181,29 +179,42 @@ fn request(input: &Input) -> Request {
     Request { frame: input.frame.clone(), options: input.read.clone(), ..Request::of(path) }
 }
 
-/// Whether some rows of `right` may be corrections: they share a key and an event, but were known at
-/// different times.
-fn may_have_corrections(
+/// Refuses rows of `right` that share a key and an event, but were known at different times. The later
+/// may correct the earlier, as a restatement does, or be a second event, as a payment can.
+fn refuse_possible_corrections(
     right: LogicalPlan,
     declared: &Declared,
     planner: &Planner,
-) -> Result<bool> {
-    if logical::rows_read(&right) > MAX_ROWS_SEARCHED {
-        return Ok(true);
-    }
+) -> Result<()> {
     let column = |name: &String| Ok(bind::column(&right, name)?.0);
     let subject =
         declared.key.iter().chain(&declared.event).map(column).collect::<Result<Vec<_>>>()?;
     let known = column(&declared.known)?;
+    let can_match = subject.iter().cloned().map(datafusion_expr::Expr::is_not_null);
     let repeated = LogicalPlanBuilder::from(right)
-        .aggregate(subject, [min(known.clone()).alias("first"), max(known).alias("last")])
-        .and_then(|groups| {
-            groups.filter(datafusion_expr::col("first").lt(datafusion_expr::col("last")))?.build()
+        .filter(conjunction(can_match).expect("there is an event"))
+        .and_then(|rows| {
+            rows.aggregate(subject, [min(known.clone()).alias("first"), max(known).alias("last")])?
+                .filter(col("first").lt(col("last")))?
+                .build()
         });
     let repeated = logical::optimize(repeated.map_df_err()?)?;
-    // A row that cannot be read has been reported by the join itself.
-    Ok(thence_exec::column(&repeated, &planner.0.runner.local(), 1)
-        .map_or(true, |found| !found.is_empty()))
+    if thence_exec::column(&repeated, &planner.0.runner.local(), 1)?.is_empty() {
+        return Ok(());
+    }
+    let subject = declared.key.iter().chain(&declared.event).cloned().collect::<Vec<_>>().join(",");
+    Err(usage(
+        message!(
+            "some right rows repeat the {} of a row that was known earlier, so they may be corrections",
+            &subject
+        ),
+        message!(
+            "if they are, set {} to the columns that identify a row, such as {}; if every row counts, set {}",
+            Setting::Id,
+            &subject,
+            Setting::AppendOnly
+        ),
+    ))
 }
 
 /// Both sides of a join, declared.
@@ -379,25 +390,15 @@ impl Session {
             if join.inner && !join.holds_left { " WHERE w.matches IS NOT NULL" } else { "" },
         );
 
+        if join.event.is_some() && options.id.is_empty() && !options.is_append_only {
+            refuse_possible_corrections(sides.right, &sides.declared, &planner)?;
+        }
         let script = Script::parse("the join", &query)?;
-        let mut outcome = self.run(&script.statements[0], &join.output).map_err(|mut error| {
+        let outcome = self.run(&script.statements[0], &join.output).map_err(|mut error| {
             // The user wrote no query to point into.
             error.place.excerpt = None;
             error
         })?;
-        let Sides { right, declared, .. } = sides;
-        if declared.event.is_some()
-            && declared.id.is_empty()
-            && !options.is_append_only
-            && may_have_corrections(right, &declared, &planner)?
-        {
-            outcome.notices.push(message!(
-                "every right row counts, even one that repeats another's key and event; if it is a correction, \
-                 name what identifies it with {}, and if not, say so with {}",
-                Setting::Id,
-                Setting::AppendOnly
-            ));
-        }
         let summary = format!(
             "{} with {}, in {:.2} s",
             count(outcome.rows.unwrap_or(0), "row"),
