@@ -153,15 +153,19 @@ impl Quantile {
     }
 
     /// The sorted indices of the two among `count` values that the quantile lies between.
+    #[inline]
     pub fn ranks(self, count: usize) -> Option<[usize; 2]> {
         let rank = self.0 * count.checked_sub(1)? as f64;
-        Some([rank as usize, rank.ceil() as usize])
+        let below = rank as i64;
+        Some([below as usize, below as usize + usize::from(rank > below as f64)])
     }
 
     /// Interpolates the quantile of `count` values. `at` gives the value at each sorted index.
+    #[inline]
     pub fn among(self, count: usize, at: impl FnMut(usize) -> f64) -> Option<f64> {
-        let [low, high] = self.ranks(count)?.map(at);
-        let share = (self.0 * (count - 1) as f64).fract();
+        let ranks = self.ranks(count)?;
+        let [low, high] = ranks.map(at);
+        let share = self.0 * (count - 1) as f64 - ranks[0] as f64;
         Some(match low + (high - low) * share {
             _ if share == 0.0 => low,
             _ if share == 0.5 => low.midpoint(high),

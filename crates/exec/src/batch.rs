@@ -1,16 +1,21 @@
 //! Batches of rows, whose columns are materialized only when something reads them.
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, NullArray, RecordBatch, UInt32Array};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, NullArray, RecordBatch, UInt32Array, new_empty_array,
+};
+use arrow::buffer::BooleanBuffer;
 use arrow::compute::{FilterBuilder, take};
-use arrow::datatypes::UInt32Type;
+use arrow::datatypes::{DataType, UInt32Type};
 use arrow::error::ArrowError;
 use thence_error::{Error, Result};
 use thence_files::Fault;
 use thence_files::input::Part;
 use thence_files::output::MatchedRows;
+
+use crate::decoded::Decoded;
 
 pub use thence_runtime::record;
 
@@ -27,7 +32,7 @@ pub struct Batch<'a> {
 pub enum BatchColumn<'a> {
     Array(ArrayRef),
     /// A whole column of a file's part, and its array once it has been decoded.
-    Stored(Arc<Part<'a>>, usize, Arc<OnceLock<ArrayRef>>),
+    Stored(Arc<Part<'a>>, usize, Arc<Decoded>),
     /// A column of [`MatchedRows`], and the row index into it for each row of the batch. A join's
     /// right side takes this form, and so does dictionary-encoded text.
     Matched(Arc<MatchedRows>, usize, UInt32Array),
@@ -82,13 +87,7 @@ impl BatchColumn<'_> {
             Self::Matched(matched_rows, column, row_indices) => {
                 matched_rows.take(*column..column + 1, row_indices)?.remove(0)
             }
-            Self::Stored(part, column, decoded) => match decoded.get() {
-                Some(array) => array.clone(),
-                None => {
-                    let array = part.arrays(&[*column])?.remove(0);
-                    decoded.get_or_init(|| array).clone()
-                }
-            },
+            Self::Stored(part, column, decoded) => decoded.plain(part, *column)?,
         })
     }
 }
@@ -123,15 +122,11 @@ impl<'a> Batch<'a> {
         };
         match &self.columns[column] {
             BatchColumn::Stored(part, part_column, decoded)
-                if decoded.get().is_none()
-                    && let Some(coded) = part.coded(*part_column)? =>
+                if !decoded.has_plain()
+                    && let Some(coded) = decoded.coded(part, *part_column)?
+                    && is_small(coded.as_any_dictionary().values()) =>
             {
-                let entries = coded.as_any_dictionary().values();
-                Ok(if is_small(entries) {
-                    coded.clone()
-                } else {
-                    arrow::compute::cast(&coded, entries.data_type())?
-                })
+                Ok(coded)
             }
             BatchColumn::Matched(matched_rows, matched_column, row_indices)
                 if is_small(&matched_rows.arrays()[*matched_column]) =>
@@ -169,6 +164,19 @@ impl<'a> Batch<'a> {
             Ok(self)
         } else {
             self.select(keep.count(), |array| keep.filter(array))
+        }
+    }
+
+    /// As [`Self::filter`], for a batch with columns of these `types`. If no row is kept, no more of
+    /// them is decoded.
+    pub fn keep<'t>(
+        self,
+        keep: BooleanBuffer,
+        types: impl Iterator<Item = &'t DataType>,
+    ) -> Result<Self> {
+        match keep.count_set_bits() {
+            0 => Ok(Self::new(types.map(new_empty_array).collect(), 0)),
+            _ => self.filter(&keep.into()),
         }
     }
 

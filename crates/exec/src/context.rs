@@ -8,6 +8,7 @@ use thence_files::input::Tally;
 use thence_join::TickWidth;
 use thence_runtime::{Pool, Progress, Resources, SpillBudget, Workers};
 
+use crate::decoded::SharedColumns;
 use crate::rejects::Rejected;
 
 /// The resources and counters of one attempt to run a plan.
@@ -17,6 +18,7 @@ pub struct QueryContext {
     /// A progress counter that nobody watches, for work that would count the same rows again.
     pub unwatched: Progress,
     pub spill_budget: SpillBudget,
+    pub(super) shared_columns: SharedColumns,
     /// The resources that each operator holding an in-memory table may use.
     pub share: Resources,
     /// The width of the ticks of as-of joins.

@@ -31,6 +31,8 @@ pub struct Expression {
     /// The index of the batch's column, if the expression is only a column reference.
     pub column: Option<usize>,
     pub is_volatile: bool,
+    /// Whether some row may make it fail.
+    pub can_fail: bool,
     pace: Option<SlicePace>,
     /// The parts of a [condition](Self::condition), for a batch on which the whole fails.
     conjunction: Option<Conjunction>,
@@ -97,6 +99,7 @@ impl Expression {
             text: expr.schema_name().to_string(),
             column: matches!(expr, Expr::Column(_)).then(|| inputs[0]),
             is_volatile: expr.is_volatile(),
+            can_fail: thence_functions::risk(&expr, &input_schema) != thence_functions::Risk::None,
             pace: SlicePace::of(&expr, &input_schema),
             conjunction: match role {
                 ExpressionRole::Value => None,
@@ -132,12 +135,24 @@ impl Expression {
         Ok(exactly(&self.evaluate(batch)?, &DataType::Boolean)?.as_boolean().clone())
     }
 
+    /// Returns the rows in which a condition that cannot fail is true.
+    pub fn truths(&self, batch: &Batch<'_>) -> Result<BooleanBuffer> {
+        let values =
+            self.once_each(batch).map_or_else(|| self.evaluate(batch), |values| values.array());
+        truths(&values?)
+    }
+
     /// Gives the values of [`Self::evaluate`], but computes them once for each entry of a small
     /// dictionary. Returns `None` if that does not apply.
     fn once_each<'a>(&self, batch: &Batch<'a>) -> Option<crate::BatchColumn<'a>> {
         let &[input] = &self.inputs[..] else { return None };
-        let crate::BatchColumn::Matched(matched_rows, column, row_indices) = &batch.columns[input]
-        else {
+        let coded = match &batch.columns[input] {
+            crate::BatchColumn::Stored(..) if self.schema.field(0).data_type().is_string() => {
+                &crate::BatchColumn::of_coded(&batch.coded(input).ok()?)?
+            }
+            other => other,
+        };
+        let crate::BatchColumn::Matched(matched_rows, column, row_indices) = coded else {
             return None;
         };
         let entries = &matched_rows.arrays()[*column];

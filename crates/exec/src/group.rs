@@ -66,7 +66,7 @@ impl Group {
     }
 
     fn whole_keys(&self, batch: &Batch<'_>) -> Result<Keys> {
-        keys::whole(&batch.arrays(self.keys.iter().copied())?, batch.rows)
+        keys::of_groups(&batch.arrays(self.keys.iter().copied())?, batch.rows)
     }
 
     pub fn prepare(&self, batch: &Batch<'_>) -> Result<GroupedBatch> {
@@ -95,7 +95,7 @@ impl Group {
             .iter()
             .map(|aggregate| aggregate.values(batch))
             .collect::<Result<_>>()?;
-        let keys = keys::whole(&firsts[..self.keys.len()], heads.len())?;
+        let keys = keys::of_groups(&firsts[..self.keys.len()], heads.len())?;
         Ok(GroupedBatch { row_groups, keys, firsts: record(firsts, heads.len())?, values })
     }
 
@@ -119,7 +119,7 @@ impl Group {
         let mut groups = self.start_resumable()?;
         if let [firsts, rest @ ..] = state {
             let firsts = &crate::with_types(firsts, types)?;
-            groups.ids.intern(&keys::whole(firsts.columns(), firsts.num_rows())?);
+            groups.ids.intern(&keys::of_groups(firsts.columns(), firsts.num_rows())?);
             groups.first_bytes = batch_bytes(firsts);
             groups.firsts = vec![firsts.clone()];
             groups
@@ -323,13 +323,16 @@ impl Operator for Group {
         }
         let mut groups = self.start(AccumulationMode::default())?;
         let mut memory = cx.query.pool.resources.reservation();
+        // A table of integers is several times as quick, and as small, as one of encoded keys.
+        let is_integer = matches!(self.keys[..], [_] if keys::is_whole(&node.outputs[0].data_type));
+        let max_groups = if is_integer { 4 * MAX_GROUPS } else { MAX_GROUPS };
         for prepared in
             cx.workers.run(then(node.inputs[0].scan(cx.with_batches(BatchSize::Small))?, |batch| {
                 self.prepare(&batch)
             }))
         {
             if !groups.add(prepared?, cx.query.table_bytes().min(MAX_BYTES))?
-                || groups.ids.count() > MAX_GROUPS
+                || groups.ids.count() > max_groups
                 || !memory.try_resize(groups.measured_bytes)
             {
                 self.spills.store(true, Ordering::Relaxed);

@@ -27,6 +27,16 @@ pub fn whole(arrays: &[ArrayRef], rows: usize) -> Result<Keys> {
     if arrays.is_empty() { Ok(Keys::constant(rows)) } else { encoded(arrays, None) }
 }
 
+/// As [`whole`], and quicker for one column of whole numbers. See [`Keys::integers_or_null`].
+pub fn of_groups(arrays: &[ArrayRef], rows: usize) -> Result<Keys> {
+    match arrays {
+        [only] if is_whole(only.data_type()) => {
+            Ok(Keys::integers_or_null(cast(only, &DataType::Int64)?.as_primitive().clone()))
+        }
+        _ => whole(arrays, rows),
+    }
+}
+
 fn encoded(arrays: &[ArrayRef], nulls: Option<NullBuffer>) -> Result<Keys> {
     let rows = comparable(arrays.iter().map(|array| (array, SortOptions::default())))?
         .try_into_binary()?;
@@ -35,7 +45,7 @@ fn encoded(arrays: &[ArrayRef], nulls: Option<NullBuffer>) -> Result<Keys> {
     Ok(Keys::from_array(&LargeBinaryArray::new(offsets, bytes, nulls)))
 }
 
-fn is_whole(data_type: &DataType) -> bool {
+pub fn is_whole(data_type: &DataType) -> bool {
     (data_type.is_integer() && *data_type != DataType::UInt64)
         || thence_functions::types::is_calendar(data_type)
 }
@@ -164,8 +174,8 @@ impl KeyColumns {
 
     pub fn read(&self, batch: &Batch<'_>) -> Result<Keys> {
         if let (&[only], [false]) = (&self.columns[..], &self.nulls_match[..]) {
-            if let BatchColumn::Stored(part, column, _) = &batch.columns[only]
-                && let Some(coded) = part.coded(*column)?
+            if let BatchColumn::Stored(part, column, decoded) = &batch.columns[only]
+                && let Some(coded) = decoded.coded(part, *column)?
             {
                 let coded = coded.as_dictionary::<UInt32Type>();
                 return Ok(Keys::from_array(&cast(coded.values(), &DataType::LargeBinary)?)

@@ -18,6 +18,7 @@ mod batch;
 mod compile;
 mod conjunction;
 mod context;
+mod decoded;
 mod exact_groups;
 mod explain;
 mod expression;

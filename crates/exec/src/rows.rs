@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::Int64Array;
+use arrow::buffer::BooleanBuffer;
 use thence_error::Result;
 use thence_functions::exactly;
 use thence_runtime::{ready, then};
@@ -18,13 +19,30 @@ fn stepped<'s, 'a>(node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s
     Ok(then(node.inputs[0].scan(cx)?, move |batch| node.operator.step(node, batch, query)))
 }
 
-pub struct Filter(Expression);
+pub struct Filter {
+    pub test: Expression,
+    /// The conditions that `AND` joins in the test, unless one may fail or depends on chance.
+    pub parts: Vec<Expression>,
+}
 
 impl Filter {
-    pub fn node(input: Node, test: Expression) -> Node {
+    pub fn node(self, input: Node) -> Node {
         let outputs = input.moved();
-        let size = input.size.filter(|_| !test.is_volatile);
-        Node::new(format!("Filter: {}", test.text), Self(test), vec![input], outputs).sized(size)
+        let size = input.size.filter(|_| !self.test.is_volatile);
+        Node::new(format!("Filter: {}", self.test.text), self, vec![input], outputs).sized(size)
+    }
+
+    /// Tests the parts in turn. Rows are removed in between only once few are left, as that copies them.
+    fn by_parts<'a>(&self, node: &Node, mut batch: Batch<'a>) -> Result<Batch<'a>> {
+        let mut keep = BooleanBuffer::new_set(batch.rows);
+        for part in &self.parts {
+            if 16 * keep.count_set_bits() < batch.rows {
+                batch = batch.keep(keep, node.types())?;
+                keep = BooleanBuffer::new_set(batch.rows);
+            }
+            keep = &keep & &part.truths(&batch)?;
+        }
+        batch.keep(keep, node.types())
     }
 }
 
@@ -33,11 +51,19 @@ impl Operator for Filter {
         stepped(node, cx)
     }
 
-    fn step<'a>(&self, _: &Node, mut batch: Batch<'a>, query: &QueryContext) -> Result<Batch<'a>> {
+    fn step<'a>(
+        &self,
+        node: &Node,
+        mut batch: Batch<'a>,
+        query: &QueryContext,
+    ) -> Result<Batch<'a>> {
+        if !self.parts.is_empty() {
+            return self.by_parts(node, batch);
+        }
         let keep = batch.attempt(
             query.rejected_rows(),
-            |batch| self.0.test(batch),
-            |error, row| self.0.locate_error(error, row),
+            |batch| self.test.test(batch),
+            |error, row| self.test.locate_error(error, row),
         )?;
         batch.filter(&keep)
     }
@@ -45,8 +71,8 @@ impl Operator for Filter {
 
 /// Computes some columns, which go after the input's, and then picks from them all.
 pub struct Project {
-    computed: Vec<Expression>,
-    picked: Vec<usize>,
+    pub computed: Vec<Expression>,
+    pub picked: Vec<usize>,
 }
 
 impl Project {

@@ -9,6 +9,8 @@ use thence_join::TickWidth;
 use thence_runtime::{Pool, Progress, Resources, RetryLog, SpillBudget, then};
 
 use crate::context::{BatchSize, ScanContext};
+use crate::decoded::SharedColumns;
+use crate::scan::Scan;
 use crate::{Batch, Node, QueryContext, Rejected};
 
 /// The retries for which running a compiled plan again is enough.
@@ -90,7 +92,9 @@ impl Runner {
         let leaves =
             nodes.iter().filter(|node| node.inputs.is_empty()).filter_map(|node| node.size);
         self.progress.start(leaves.map(|size| size.rows).fold(0, u64::saturating_add));
+        let scans = nodes.iter().filter_map(|node| node.operator::<Scan>());
         QueryContext {
+            shared_columns: SharedColumns::new(scans.flat_map(Scan::stored_columns), whole),
             pool: self.pool.clone(),
             progress: self.progress.clone(),
             unwatched: Progress::default(),

@@ -8,7 +8,7 @@ use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use thence_error::{Result, lock};
-use thence_files::input::{Part, PartSize, Size, Slice};
+use thence_files::input::{Part, PartSize, Size, Slice, Table};
 use thence_files::output::Compression;
 use thence_plan::file_table::{ColumnReading, FileTable};
 use thence_plan::logical::Series;
@@ -65,6 +65,14 @@ impl Scan {
         let notices =
             columns.iter().filter_map(|&column| readings[column].notice.clone()).collect();
         Ok(Node::new(label, scan, Vec::new(), outputs).sized(Some(size)).noticing(notices))
+    }
+
+    /// The columns that are decoded only when they are read.
+    pub fn stored_columns(&self) -> impl Iterator<Item = (&Table, usize)> {
+        let readings = self.columns.iter().map(|&column| &self.file.columns[column]);
+        readings
+            .filter(|reading| reading.spelling.is_none())
+            .map(|reading| (&*self.file.table, reading.column))
     }
 
     fn part_size(&self, batch_size: BatchSize) -> PartSize {
@@ -145,7 +153,13 @@ impl Operator for Scan {
             query.progress.advance(part.rows());
             let readings = self.columns.iter().map(|&column| &self.file.columns[column]);
             let columns: Vec<_> = readings.map(|reading| (reading.column, reading)).collect();
-            read_part(part, &columns, query.rejected_rows())
+            let mut batch = read_part(part, &columns, query.rejected_rows())?;
+            for stored in &mut batch.columns {
+                if let BatchColumn::Stored(part, column, decoded) = stored {
+                    *decoded = query.shared_columns.get(table, part, *column);
+                }
+            }
+            Ok(batch)
         }))
     }
 }

@@ -9,9 +9,9 @@ use foldhash::HashMap;
 use thence_parser::Macro;
 
 use crate::{
-    aggregates, arithmetic, buckets, calendar, casts, comparisons, decay, declared, epochs, lists,
-    mathematics, means, native, now, only, parts, patterns, prepared, ranks, synonyms, text,
-    time_formats,
+    aggregates, arithmetic, buckets, business_days, calendar, casts, comparisons, decay, declared,
+    epochs, formatting, lists, mathematics, means, native, now, only, parts, patterns, prepared,
+    ranks, statistics, synonyms, text, time_formats,
 };
 
 /// The built-in functions of each kind, keyed by name and by alias.
@@ -74,14 +74,17 @@ pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
     let ours = [
         arithmetic::functions(),
         buckets::functions(),
+        business_days::functions(),
         calendar::functions(),
         casts::functions(),
         comparisons::functions(),
         epochs::functions(),
+        formatting::functions(),
         lists::functions(),
         mathematics::functions(),
         parts::functions(),
         patterns::functions(),
+        statistics::scalars(),
         text::functions(),
         time_formats::functions(),
         vec![now::function()],
@@ -92,6 +95,7 @@ pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
     let mut aggregate = datafusion_functions_aggregate::all_default_aggregate_functions();
     aggregate.extend(aggregates::functions().chain([means::function()]).map(Arc::new));
     aggregate.extend(decay::functions().into_iter().chain(declared::aggregates()).map(Arc::new));
+    aggregate.extend(statistics::aggregates().map(Arc::new));
     let mut window = datafusion_functions_window::all_default_window_functions();
     window.push(declared::fill().into());
     let window = window.into_iter().map(ranks::signed).collect();
@@ -149,5 +153,5 @@ pub fn script_name(name: &str) -> String {
 /// Returns the macro that a call of `name` stands for. A function of the same name takes the calls
 /// with any other number of `arguments`.
 pub fn built_in_macro(name: &str, arguments: usize) -> Option<Macro> {
-    synonyms::find(name, BUILT_IN.has(name).then_some(arguments))
+    synonyms::find(name, arguments, !BUILT_IN.has(name))
 }

@@ -43,6 +43,22 @@ fn substr(call: Call<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(parts.collect::<StringArray>()))
 }
 
+/// The name of the function behind `text[from:to]`.
+pub const TEXT_SLICE: &str = "text slice";
+
+/// Both ends are included and count from 1, or if they are negative back from the last character.
+fn slice(call: Call<'_>) -> Result<ArrayRef> {
+    let parts = call.texts(0).iter().zip(call.integers(1)).zip(call.integers(2));
+    let parts = parts.map(|((text, from), to)| {
+        let length = text?.chars().count() as i64;
+        let [from, to] =
+            [from?, to?].map(|end| if end < 0 { end.saturating_add(length + 1) } else { end });
+        let start = from.max(1) - 1;
+        Some(characters(text?, start as usize, to.max(start) as usize))
+    });
+    Ok(Arc::new(parts.collect::<StringArray>()))
+}
+
 /// Makes `lpad` or `rpad`, according to `name`.
 fn pad(name: &'static str) -> Native {
     let padded = move |((text, width), filler): ((&str, i64), &str)| {
@@ -198,6 +214,12 @@ pub fn functions() -> Vec<ScalarUDF> {
             "two texts",
             takes(&[Utf8, Utf8], 2, DataType::Int32),
             levenshtein,
+        ),
+        Native::new(
+            TEXT_SLICE,
+            "text and two whole numbers",
+            takes(&[Utf8, Int64, Int64], 3, Utf8),
+            slice,
         ),
         pad("lpad"),
         pad("rpad"),

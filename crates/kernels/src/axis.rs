@@ -7,7 +7,7 @@
 use arrow::datatypes::{ArrowNativeType, ArrowPrimitiveType, Decimal128Type, Int64Type, TimeUnit};
 
 use crate::calendar::{DAY, Date, SECOND};
-use crate::{Disambiguation, Span, Zone};
+use crate::{Disambiguation, SharedDays, Span, Zone};
 
 /// The integer that holds a tick.
 pub trait Tick: ArrowNativeType + Ord + Into<i128> + TryFrom<i128> + From<i64> {
@@ -90,6 +90,7 @@ pub enum Axis {
 pub enum Step {
     Ticks(i128),
     Months { months: i64, ticks: i128, unit: Unit, zone: Option<Zone> },
+    BusinessDays { count: u16, days: SharedDays, unit: Unit, zone: Option<Zone> },
     Float(f64),
 }
 
@@ -124,6 +125,9 @@ impl Axis {
                     _ => Step::Months { months, ticks, unit, zone },
                 })
             }
+            (Self::Calendar { unit, zone }, Span::BusinessDays(count, days)) => {
+                Some(Step::BusinessDays { count, days, unit, zone })
+            }
             (Self::Decimal { scale }, Span::Number(number)) => (number.decimals() <= scale)
                 .then(|| Step::Ticks(number.scaled(scale).unwrap_or(i128::MAX))),
             (Self::Float, Span::Number(number)) => Some(Step::Float(number.to_f64())),
@@ -133,6 +137,9 @@ impl Axis {
 }
 
 impl Step {
+    /// The result of a step that leaves its calendar of business days.
+    pub const OFF_CALENDAR: i128 = i128::MAX;
+
     /// `tick + self`.
     #[inline]
     pub fn after(&self, tick: i128) -> i128 {
@@ -147,16 +154,23 @@ impl Step {
 
     #[inline]
     fn shift(&self, tick: i128, sign: i64, reading: Disambiguation) -> i128 {
+        // Moves the local date, and keeps the time of day.
+        let to_day = |unit: Unit, zone: Option<Zone>, moved: &dyn Fn(i64) -> Option<i64>| {
+            let unit = i128::from(unit.nanos());
+            let local = zone.map_or(tick * unit, |zone| zone.to_local(tick * unit));
+            let day = local.div_euclid(DAY.into()) as i64;
+            let local = local + i128::from(moved(day)? - day) * i128::from(DAY);
+            Some(zone.map_or(local, |zone| zone.to_instant(local, reading)) / unit)
+        };
         match *self {
             Self::Ticks(ticks) => tick.saturating_add(if sign < 0 { -ticks } else { ticks }),
             Self::Months { months, ticks, unit, zone } => {
-                let unit = i128::from(unit.nanos());
-                let local = zone.map_or(tick * unit, |zone| zone.to_local(tick * unit));
-                let days = local.div_euclid(DAY.into()) as i64;
-                let moved = Date::from_days(days).add_months(sign * months).days();
-                let local = local + i128::from(moved - days) * i128::from(DAY);
-                let nanos = zone.map_or(local, |zone| zone.to_instant(local, reading));
-                nanos / unit + i128::from(sign) * ticks
+                let moved = |day| Some(Date::from_days(day).add_months(sign * months).days());
+                to_day(unit, zone, &moved).unwrap_or(tick) + i128::from(sign) * ticks
+            }
+            Self::BusinessDays { count, days, unit, zone } => {
+                let moved = |day| days.0.add(day, sign * i64::from(count));
+                to_day(unit, zone, &moved).unwrap_or(Self::OFF_CALENDAR)
             }
             Self::Float(length) => {
                 Axis::float_tick(float_of(tick) + sign as f64 * length).map_or(tick, i128::from)

@@ -20,25 +20,28 @@ pub struct KeyTable {
     words: Vec<i64>,
     /// The encoded keys, end to end. Empty when the keys are integers.
     bytes: Vec<u8>,
+    /// The id of null, among [integers that count it as a key](Keys::integers_or_null).
+    null: Option<u32>,
 }
 
 impl KeyTable {
     /// Each row's id, adding the keys that are new.
     pub fn intern(&mut self, keys: &Keys) -> Vec<u32> {
-        let Self { ids, state, words, bytes } = self;
+        let Self { ids, state, words, bytes, null } = self;
         let by_entry = match &keys.entries {
-            KeyEntries::Integers(values) => each(values, values.values().iter(), |&key| {
-                // Most rows bring no new key, and a bare search is the quicker.
-                if let Some(&id) = ids.find(state.hash_one(key), |&id| words[id as usize] == key) {
-                    return id;
-                }
-                let id = words.len() as u32;
-                words.push(key);
-                ids.insert_unique(state.hash_one(key), id, |&id| {
-                    state.hash_one(words[id as usize])
-                });
-                id
-            }),
+            KeyEntries::Integers(values) if keys.null_is_key && values.null_count() > 0 => {
+                let id = |key: Option<i64>| match key {
+                    Some(key) => intern_integer(ids, state, words, key),
+                    None => *null.get_or_insert_with(|| {
+                        words.push(0);
+                        words.len() as u32 - 1
+                    }),
+                };
+                values.iter().map(id).collect()
+            }
+            KeyEntries::Integers(values) => {
+                each(values, values.values().iter(), |&key| intern_integer(ids, state, words, key))
+            }
             KeyEntries::Encoded(values) => each(values, slices(values), |key| {
                 let stored = |&id: &u32| encoded(words, bytes, id);
                 let rehash = |id: &u32| state.hash_one(stored(id));
@@ -56,7 +59,7 @@ impl KeyTable {
 
     /// Each row's id, or [`NO_KEY`].
     pub fn find(&self, keys: &Keys) -> Vec<u32> {
-        let Self { ids, state, words, bytes } = self;
+        let Self { ids, state, words, bytes, .. } = self;
         let by_entry = match &keys.entries {
             KeyEntries::Integers(values) => each(values, values.values().iter(), |&key| {
                 *ids.find(state.hash_one(key), |&id| words[id as usize] == key).unwrap_or(&NO_KEY)
@@ -87,6 +90,23 @@ impl KeyTable {
     }
 }
 
+#[inline(always)]
+fn intern_integer(
+    ids: &mut HashTable<u32>,
+    state: &RandomState,
+    words: &mut Vec<i64>,
+    key: i64,
+) -> u32 {
+    // Most rows bring no new key, and a bare search is the quicker.
+    if let Some(&id) = ids.find(state.hash_one(key), |&id| words[id as usize] == key) {
+        return id;
+    }
+    let id = words.len() as u32;
+    words.push(key);
+    ids.insert_unique(state.hash_one(key), id, |&id| state.hash_one(words[id as usize]));
+    id
+}
+
 #[inline]
 fn encoded<'a>(ends: &[i64], bytes: &'a [u8], id: u32) -> &'a [u8] {
     let start = id.checked_sub(1).map_or(0, |previous| ends[previous as usize]);
@@ -99,7 +119,7 @@ fn slices(values: &arrow::array::LargeBinaryArray) -> impl Iterator<Item = &[u8]
 
 /// The id of each entry, and [`NO_KEY`] for the null ones.
 #[inline]
-fn each<K>(
+pub(crate) fn each<K>(
     entries: &dyn Array,
     keys: impl Iterator<Item = K>,
     mut id: impl FnMut(K) -> u32,

@@ -108,6 +108,7 @@ pub struct Keys {
     pub(crate) entries: KeyEntries,
     /// Each row's entry. Without codes, row `i` has entry `i`.
     pub(crate) codes: Option<UInt32Array>,
+    pub(crate) null_is_key: bool,
 }
 
 impl Keys {
@@ -117,7 +118,18 @@ impl Keys {
     }
 
     pub fn integers(values: Int64Array) -> Self {
-        Self { entries: KeyEntries::Integers(values), codes: None }
+        Self { entries: KeyEntries::Integers(values), codes: None, null_is_key: false }
+    }
+
+    /// Integers among which null is a key like any other, as in `GROUP BY`. They are only to be
+    /// [interned](crate::KeyTable::intern) and put in [buckets](Self::buckets).
+    pub fn integers_or_null(mut values: Int64Array) -> Self {
+        if values.null_count() > 0 {
+            // What lies beneath a null is hashed too.
+            let zeroed = values.iter().map(Option::unwrap_or_default).collect();
+            values = Int64Array::new(zeroed, values.nulls().cloned());
+        }
+        Self { null_is_key: true, ..Self::integers(values) }
     }
 
     /// Spreads these keys, one for each entry of a dictionary, over the rows that refer to them.
@@ -147,7 +159,11 @@ impl Keys {
         }
         match array.as_primitive_opt::<Int64Type>() {
             Some(values) => Self::integers(values.clone()),
-            None => Self { entries: KeyEntries::Encoded(array.as_binary().clone()), codes: None },
+            None => Self {
+                entries: KeyEntries::Encoded(array.as_binary().clone()),
+                codes: None,
+                null_is_key: false,
+            },
         }
     }
 
@@ -165,12 +181,13 @@ impl Keys {
             return Ok(Self::from_array(&filter(self.entry_array(), keep)?));
         };
         let codes = filter(codes, keep)?.as_primitive::<UInt32Type>().clone();
-        Ok(Self { entries: self.entries.clone(), codes: Some(codes) })
+        Ok(Self { codes: Some(codes), ..self.clone() })
     }
 
     /// Which rows have a key. A row with a null in any key column has none.
     pub fn nulls(&self) -> Option<NullBuffer> {
-        let missing = self.entry_array().nulls().filter(|nulls| nulls.null_count() > 0);
+        let missing =
+            self.entry_array().nulls().filter(|nulls| nulls.null_count() > 0 && !self.null_is_key);
         match (&self.codes, missing) {
             (None, _) => missing.cloned(),
             (Some(codes), None) => codes.nulls().cloned(),
@@ -258,7 +275,7 @@ impl KeyBuilder {
     pub fn finish(mut self) -> Keys {
         let offsets = OffsetBuffer::new(ScalarBuffer::from(self.ends));
         let entries = LargeBinaryArray::new(offsets, self.bytes.into(), self.nulls.finish());
-        Keys { entries: KeyEntries::Encoded(entries), codes: None }
+        Keys { entries: KeyEntries::Encoded(entries), codes: None, null_is_key: false }
     }
 }
 

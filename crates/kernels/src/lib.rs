@@ -4,10 +4,12 @@
 //! thence, and its interface may change in any release.
 
 mod axis;
+mod business_days;
 pub mod calendar;
 pub mod decay;
 pub mod exact;
 mod history;
+mod key_index;
 mod key_table;
 mod keys;
 mod number;
@@ -25,7 +27,9 @@ mod zone;
 mod zone_rules;
 
 pub use axis::{Axis, Step, Tick, Unit};
+pub use business_days::{BusinessDays, SharedDays};
 pub use history::{Cursor, History};
+pub use key_index::KeyIndex;
 pub use key_table::{KeyTable, NO_KEY};
 pub use keys::{Key, KeyBuilder, KeyPart, Keys};
 pub use number::Number;

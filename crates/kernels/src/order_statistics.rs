@@ -7,9 +7,16 @@ const FEW: usize = 1_024;
 pub struct OrderStatistics<'a> {
     column: &'a [f64],
     count: usize,
-    /// The values in order. In a tree these are all the column's, and otherwise only the set's.
-    sorted: Vec<f64>,
+    /// The [ordinals](ordinal) in order. In a tree these are all the column's, and otherwise only the
+    /// set's.
+    sorted: Vec<i64>,
     tree: Option<RankCounts>,
+}
+
+/// Turns a float's bits into a number that is in the floats' total order, and back again.
+#[inline]
+fn ordinal(bits: i64) -> i64 {
+    bits ^ ((bits >> 63) as u64 >> 1) as i64
 }
 
 /// A Fenwick tree that counts the set's rows by their rank in the column.
@@ -46,8 +53,9 @@ impl<'a> OrderStatistics<'a> {
     pub fn new(column: &'a [f64], most: usize) -> Self {
         let mut set = Self { column, count: 0, sorted: Vec::new(), tree: None };
         if most > FEW {
-            let mut order: Vec<(f64, u32)> = column.iter().copied().zip(0..).collect();
-            order.sort_unstable_by(|one, other| one.0.total_cmp(&other.0));
+            let mut order: Vec<(i64, u32)> =
+                (0..column.len()).map(|row| (set.ordinal_of(row), row as u32)).collect();
+            order.sort_unstable();
             let mut ranks = vec![0; order.len()];
             (0..).zip(&order).for_each(|(rank, &(_, row))| ranks[row as usize] = rank);
             set.tree = Some(RankCounts { ranks, nodes: vec![0; order.len() + 1] });
@@ -57,8 +65,28 @@ impl<'a> OrderStatistics<'a> {
     }
 
     #[inline]
+    fn ordinal_of(&self, row: usize) -> i64 {
+        ordinal(self.column[row].to_bits() as i64)
+    }
+
+    #[inline]
     fn position(&self, row: usize) -> usize {
-        self.sorted.partition_point(|other| other.total_cmp(&self.column[row]).is_lt())
+        let value = self.ordinal_of(row);
+        self.sorted.partition_point(|&other| other < value)
+    }
+
+    /// Removes the row `old` and inserts `new`, and moves only the values between them.
+    #[inline]
+    pub fn replace(&mut self, old: usize, new: usize) {
+        if let Some(tree) = &mut self.tree {
+            tree.change(old, -1);
+            return tree.change(new, 1);
+        }
+        let [from, to] = [self.position(old), self.position(new)];
+        let (moved, start, place) =
+            if to > from { (from + 1..to, from, to - 1) } else { (to..from, to + 1, to) };
+        self.sorted.copy_within(moved, start);
+        self.sorted[place] = self.ordinal_of(new);
     }
 
     #[inline]
@@ -66,7 +94,7 @@ impl<'a> OrderStatistics<'a> {
         self.count += 1;
         match &mut self.tree {
             Some(tree) => tree.change(row, 1),
-            None => self.sorted.insert(self.position(row), self.column[row]),
+            None => self.sorted.insert(self.position(row), self.ordinal_of(row)),
         }
     }
 
@@ -86,7 +114,8 @@ impl<'a> OrderStatistics<'a> {
     /// The value that has `before` others before it.
     #[inline]
     pub fn nth(&self, before: usize) -> f64 {
-        self.sorted[self.tree.as_ref().map_or(before, |tree| tree.find(before as u32))]
+        let index = self.tree.as_ref().map_or(before, |tree| tree.find(before as u32));
+        f64::from_bits(ordinal(self.sorted[index]) as u64)
     }
 }
 
@@ -101,8 +130,13 @@ mod tests {
         for most in [0, usize::MAX] {
             let mut set = OrderStatistics::new(&column, most);
             for row in 0..column.len() {
-                set.insert(row);
-                row.checked_sub(37).into_iter().for_each(|left| set.remove(left));
+                match row.checked_sub(37) {
+                    Some(left) if row % 3 > 0 => set.replace(left, row),
+                    left => {
+                        set.insert(row);
+                        left.into_iter().for_each(|left| set.remove(left));
+                    }
+                }
                 let mut expected = column[row.saturating_sub(36)..=row].to_vec();
                 expected.sort_by(f64::total_cmp);
                 assert_eq!((0..set.count()).map(|k| set.nth(k)).collect::<Vec<_>>(), expected);

@@ -52,7 +52,7 @@ impl<'a, A: Mergeable> Slider<'a, A> {
         self.split
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn partial(&mut self, frame: Range<usize>) -> A::Partial {
         let aggregate = self.aggregate;
         if frame.is_empty() {

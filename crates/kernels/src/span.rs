@@ -3,8 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Number;
 use crate::calendar::{DAY, SECOND};
+use crate::{Number, SharedDays};
 
 /// The longest span: far above real use, and low enough that no sum of a time and a span overflows.
 const MAX_YEARS: i128 = 100_000;
@@ -32,6 +32,8 @@ pub enum Span {
     Calendar { months: i64, nanos: i128 },
     /// A length on an axis of plain numbers.
     Number(Number),
+    /// A count of business days, which only a source's delay can be. It keeps the time of day.
+    BusinessDays(u16, SharedDays),
 }
 
 impl Span {
@@ -45,6 +47,7 @@ impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Number(number) => number.fmt(f),
+            Self::BusinessDays(count, _) => write!(f, "{count}bd"),
             Self::Calendar { months, nanos: 0 } => write!(f, "{months}mo"),
             Self::Calendar { months, nanos } => {
                 let divides =

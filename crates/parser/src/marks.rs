@@ -101,7 +101,10 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
 /// question and `before` is what precedes it.
 fn join(before: &Tokens, rest: &Tokens) -> Respelled {
     // How many tokens name the kind of join.
-    let kind = |tokens: &Tokens| match says_any(tokens, &["LEFT", "RIGHT", "FULL", "INNER"]) {
+    let kind = |tokens: &Tokens| match says_any(
+        tokens,
+        &["LEFT", "RIGHT", "FULL", "INNER", "SEMI", "ANTI"],
+    ) {
         true => 1 + usize::from(says(&tokens[1..], "OUTER")),
         false => 0,
     };

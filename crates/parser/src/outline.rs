@@ -31,8 +31,12 @@ impl Outline {
 
     /// Returns each token as the name that it may be.
     pub fn names(&self) -> impl Iterator<Item = NameUse> {
-        self.0.iter().enumerate().map(|(index, word)| NameUse {
-            name: fold_name(word.trim_matches('"')),
+        // A calendar is named by a text.
+        let has_calendar =
+            self.0.iter().any(|word| word.contains("business_days") || word == "calendar");
+        let quotes = if has_calendar { &['"', '\''][..] } else { &['"'] };
+        self.0.iter().enumerate().map(move |(index, word)| NameUse {
+            name: fold_name(word.trim_matches(quotes)),
             is_call: self.0.get(index + 1).is_some_and(|next| next == "("),
         })
     }

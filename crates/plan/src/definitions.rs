@@ -207,9 +207,9 @@ impl Definitions {
         while let Some(outline) = pending.pop() {
             for NameUse { name, is_call } in outline.names() {
                 let source = match self.sources.get(&name) {
-                    Some(source) => Some(source.describe()),
+                    Some(source) => Some(Source::clone(source)),
                     None if self.views.contains_key(&name) => None,
-                    None => stored(&name)?.map(|source| source.describe()),
+                    None => stored(&name)?,
                 };
                 let view = self.outlines.get(&name);
                 let function = self.outlines.get(&key(Object::Function, &name));
@@ -217,8 +217,9 @@ impl Definitions {
                 let is_relation = source.is_some() || view.is_some();
                 let (lines, definition) = match (function, source) {
                     (Some(_), _) if is_call || !is_relation => (&mut functions, function),
-                    (_, Some(source)) => {
-                        relations.insert(name, source);
+                    // A source that is computed is described as a view is.
+                    (_, Some(source)) if source.derivation.is_none() => {
+                        relations.insert(name, source.describe());
                         continue;
                     }
                     _ => (&mut relations, view),

@@ -66,6 +66,8 @@ impl Shape {
         let name = |column: usize| self.name(column).to_owned();
         let key = key.iter().copied().map(name).collect();
         Some(Declared {
+            later: Vec::new(),
+            has_bare_dates: false,
             key,
             known: name((*known)?),
             event: event.map(name),

@@ -23,6 +23,24 @@ pub struct Source {
     pub times: Option<Declared>,
     /// Whether the source is only a name for a table, with no word on its times at all.
     pub is_undeclared: bool,
+    #[serde(default)]
+    pub derivation: Derivation,
+}
+
+/// How a source's rows are computed, if they are not just its file's. It holds SQL as text.
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+pub struct Derivation {
+    /// The `CREATE SOURCE` statement, if it has a query in place of a file, and the folder that its
+    /// relative paths start from.
+    pub query: Option<(String, Option<std::path::PathBuf>)>,
+    /// The name and the expression of each column that is added, or that replaces one of that name.
+    pub columns: Vec<(String, String)>,
+}
+
+impl Derivation {
+    pub fn is_none(&self) -> bool {
+        self.query.is_none() && self.columns.is_empty()
+    }
 }
 
 /// What a source declares about its key and its times. Columns are named as in the file.
@@ -41,6 +59,22 @@ pub struct Declared {
     pub zone: Option<Zone>,
     /// How far out of order its rows may come.
     pub max_diff: Option<Span>,
+    #[serde(default)]
+    pub later: Vec<LaterColumn>,
+    /// Whether computed known times may hold dates. The binder sets it at each use of the source.
+    #[serde(skip)]
+    pub has_bare_dates: bool,
+}
+
+/// A column whose values are known later than their rows.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct LaterColumn {
+    pub name: String,
+    /// The column that says when each value became known.
+    pub known: String,
+    /// As [`Declared::has_bare_dates`].
+    #[serde(skip)]
+    pub has_bare_dates: bool,
 }
 
 /// The kind of time at which a source is looked at.
@@ -79,7 +113,7 @@ impl KnownTimes {
         };
         Self {
             data_type: field.map_or(DataType::Null, |field| field.data_type().clone()),
-            has_bare_dates: rows.exists(has_dates).unwrap_or(false),
+            has_bare_dates: declared.has_bare_dates || rows.exists(has_dates).unwrap_or(false),
         }
     }
 
@@ -132,6 +166,12 @@ pub fn lag(span: Span, time: &DataType) -> Result<Pace> {
 }
 
 impl Source {
+    /// A source of which the user has said that it never changes.
+    pub fn unchanging(name: &str, request: Request) -> Self {
+        let derivation = Derivation::default();
+        Self { name: name.to_owned(), request, times: None, is_undeclared: false, derivation }
+    }
+
     /// Returns the source's path and declarations as text, for `Catalog::describe`.
     pub fn describe(&self) -> String {
         let path = self.request.path.split('?').next().filter(|_| self.request.is_topic());
@@ -151,6 +191,9 @@ impl Source {
             );
             words.extend((!declared.id.is_empty()).then(|| declared.id.join(",")));
             words.extend(declared.is_append_only.then(|| "append only".to_owned()));
+            words.extend(
+                declared.later.iter().map(|later| format!("{} at {}", later.name, later.known)),
+            );
         }
         words.join("|")
     }
@@ -201,6 +244,14 @@ pub(crate) struct Versions {
     pub is_deletion: Option<Expr>,
     /// Whether every row replaces the earlier ones with its identity.
     pub replaces: bool,
+}
+
+impl LaterColumn {
+    /// Returns when the column's values in `rows` are known, and the kind of those times.
+    pub fn times(&self, rows: &LogicalPlan) -> Result<(Expr, KnownTimes)> {
+        let (known, data_type) = column(rows, &self.known)?;
+        Ok((known, KnownTimes { data_type, has_bare_dates: self.has_bare_dates }))
+    }
 }
 
 impl Declared {

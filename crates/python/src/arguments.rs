@@ -107,6 +107,8 @@ impl SourceArguments {
             self;
         let is_undeclared = known.is_none() && !is_static;
         let times = known.map(|known| Declared {
+            later: Vec::new(),
+            has_bare_dates: false,
             key,
             known,
             event,

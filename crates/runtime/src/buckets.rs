@@ -6,6 +6,7 @@
 
 use std::cell::LazyCell;
 use std::io::Write;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -230,6 +231,27 @@ impl<'a> Buckets<'a> {
             }
         }
         pieces
+    }
+
+    /// Loads some of a bucket's rows, of which there is at least one.
+    pub fn load_rows(&self, bucket: usize, rows: Range<usize>) -> Result<RecordBatch> {
+        let mut overlapping = Vec::new();
+        let mut start = 0;
+        for fragment in &lock(&self.fragments)[bucket] {
+            let end = start + fragment.rows as usize;
+            let within = rows.start.max(start)..rows.end.min(end);
+            if !within.is_empty() {
+                overlapping.push((
+                    BucketSlice(vec![fragment.clone()]),
+                    within.start - start,
+                    within.len(),
+                ));
+            }
+            start = end;
+        }
+        let load = |(slice, offset, length)| Ok(self.load(&slice)?.slice(offset, length));
+        let batches = overlapping.into_iter().map(load).collect::<Result<Vec<_>>>()?;
+        Ok(concat_batches(batches[0].schema_ref(), &batches)?)
     }
 
     pub fn load(&self, BucketSlice(fragments): &BucketSlice) -> Result<RecordBatch> {

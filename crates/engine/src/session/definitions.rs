@@ -160,11 +160,9 @@ impl Session {
                     Ok(())
                 })
             }
-            Command::CreateSource { name, if_taken, columns, from, options } => {
+            Command::CreateSource { name, if_taken, .. } => {
                 let check = |_: &mut Self, planner: &Planner| {
-                    planner.attempt(|| {
-                        bind::declare(name, columns, from, options, &planner.0.binding())
-                    })
+                    planner.attempt(|| bind::declare(statement, &planner.0.binding()))
                 };
                 self.create(statement, Object::Source, name, *if_taken, check, |catalog, source| {
                     catalog.definitions.add_source(source);

@@ -6,7 +6,9 @@ use arrow::datatypes::{DataType, Field, Schema};
 use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::expr::{AggregateFunction, NullTreatment, WindowFunction};
 use datafusion_expr::utils::grouping_set_to_exprlist;
-use datafusion_expr::{Expr, ExprSchemable, GroupingSet, WindowFunctionDefinition, cast, lit};
+use datafusion_expr::{
+    Expr, ExprSchemable, GroupingSet, LogicalPlan, WindowFunctionDefinition, cast, lit,
+};
 use thence_error::{Result, query_error};
 use thence_functions::MapDataFusionError;
 use thence_plan::logical;
@@ -43,6 +45,18 @@ fn why_unswept(plan: &datafusion_expr::Aggregate) -> String {
 
 fn partition_keys(call: &WindowFunction) -> Vec<Expr> {
     call.params.partition_by.iter().filter(|key| exclusion_in(key).is_none()).cloned().collect()
+}
+
+/// Whether a call has no order, and would have the same results in any.
+fn takes_any_order(WindowFunction { fun, params }: &WindowFunction) -> bool {
+    let frame = &params.window_frame;
+    let is_exact = ["count", "min", "max"].contains(&fun.name())
+        || crate::moments::count_sums(fun.name()).is_some();
+    is_exact
+        && !params.distinct
+        && params.order_by.is_empty()
+        && frame.start_bound.is_unbounded()
+        && frame.end_bound.is_unbounded()
 }
 
 impl Compiler<'_> {
@@ -171,19 +185,50 @@ impl Compiler<'_> {
     }
 
     pub(super) fn windows(&self, plan: &datafusion_expr::Window) -> Result<Node> {
-        let schema = plan.input.schema();
-        let mut node = self.compile(&plan.input)?;
+        // A window that reads no result of the one beneath it may share its sort.
+        let mut exprs = plan.window_expr.clone();
+        let mut input = &*plan.input;
+        while let LogicalPlan::Window(beneath) = input
+            && self.feeds.is_empty()
+            && let columns = ColumnIndex::new(beneath.input.schema())
+            && exprs
+                .iter()
+                .flat_map(Expr::column_refs)
+                .all(|column| columns.index_of(column).is_some())
+        {
+            exprs.splice(..0, beneath.window_expr.iter().cloned());
+            input = &beneath.input;
+        }
+        let schema = input.schema();
+        let mut node = self.compile(input)?;
         let call =
             |(expr, field): (&Expr, &Arc<Field>)| match self.settled(expr)?.unalias_nested().data {
                 Expr::WindowFunction(call) => Ok((*call, NodeColumn::new(field.data_type()))),
                 _ => Err(query_error(format!("{} is not a window function", texts([expr])))),
             };
-        let calls = plan
-            .window_expr
+        let mut calls = exprs
             .iter()
             .zip(&plan.schema.fields()[schema.fields().len()..])
             .map(call)
             .collect::<Result<Vec<_>>>()?;
+        for index in (0..calls.len()).filter(|_| self.feeds.is_empty()) {
+            let call = &calls[index].0;
+            let is_ordered_alike = |other: &&WindowFunction| {
+                !other.params.order_by.is_empty()
+                    && partition_keys(other) == call.params.partition_by
+            };
+            let nearest = calls[..index]
+                .iter()
+                .rev()
+                .chain(&calls[index..])
+                .map(|(other, _)| other)
+                .find(is_ordered_alike);
+            if let Some(order) =
+                nearest.filter(|_| takes_any_order(call)).map(|other| other.params.order_by.clone())
+            {
+                calls[index].0.params.order_by = order;
+            }
+        }
         let alike = |(a, _): &(WindowFunction, NodeColumn),
                      (b, _): &(WindowFunction, NodeColumn)| {
             partition_keys(a) == partition_keys(b) && a.params.order_by == b.params.order_by

@@ -11,7 +11,7 @@ use thence_functions::MapDataFusionError;
 use thence_plan::logical;
 use thence_plan::logical::{Conditions, KeyPair, RangeJoin, RowLimit};
 
-use super::{Compiler, KeptVersions, texts, unsupported, watch_times};
+use super::{Compiler, Demand, KeptVersions, texts, unsupported, watch_times};
 use crate::Node;
 use crate::asof::{AsOfColumns, AsOfJoin, AsOfWatch, Coverage, KnownTimeScan, MidnightCheck};
 use crate::join::{Join, VersionRanking};
@@ -79,6 +79,7 @@ impl Compiler<'_> {
         plans: [&LogicalPlan; 2],
         keys: &[KeyPair],
         others: [Vec<&Expr>; 2],
+        of_left: &Demand,
     ) -> Result<JoinInputs> {
         let exprs = logical::key_exprs(plans, keys)?;
         let widths = plans.map(|plan| plan.schema().fields().len());
@@ -95,7 +96,7 @@ impl Compiler<'_> {
             let input = if side == self.feeds.len() && side > 0 {
                 Compiler::new(self.runner, None).compile(plan)?
             } else {
-                self.compile(plan)?
+                self.node(plan, if side == 0 { of_left.clone() } else { Demand::all(plan) })?
             };
             let (input, mut columns) = self.with_columns(input, plan.schema(), side_exprs)?;
             prepared.others[side] = columns.split_off(keys.len());
@@ -183,31 +184,31 @@ impl Compiler<'_> {
         let both = plans[0].schema().join(plans[1].schema()).map_df_err()?;
         let ranges = self.range_condition(&conditions, plans, &both)?;
         let condition = condition.map(|condition| self.condition(&condition, &both)).transpose()?;
-        let prepared = self.prepare(plans, &keys, Default::default())?;
+        let prepared = self.prepare(plans, &keys, Default::default(), &Demand::all(plans[0]))?;
         let is_marked = kind == JoinType::LeftMark;
         wanted.truncate(wanted.len() - usize::from(is_marked));
         let mut outputs = prepared.outputs(&wanted);
         outputs.extend(is_marked.then(|| NodeColumn::new(&DataType::Boolean)));
         wanted.resize(both.fields().len(), false);
-        let JoinInputs { inputs, widths, keys, .. } = prepared;
-        Ok(Node::new(
-            label,
-            Join {
-                kind,
-                keys,
-                widths,
-                condition,
-                ranges,
-                limit,
-                why_pairs: why_pairs.map_or_else(OnceLock::new, OnceLock::from),
-                versions: None,
-                is_null_aware,
-                wanted,
-                loaded: Default::default(),
-            },
-            inputs,
-            outputs,
-        ))
+        let JoinInputs { mut inputs, widths, keys, .. } = prepared;
+        let mut join = Join {
+            kind,
+            keys,
+            widths,
+            condition,
+            ranges,
+            limit,
+            why_pairs: why_pairs.map_or_else(OnceLock::new, OnceLock::from),
+            versions: None,
+            is_null_aware,
+            wanted,
+            reductions: Default::default(),
+            loaded: Default::default(),
+        };
+        if self.feeds.is_empty() {
+            join.add_reductions(&mut inputs);
+        }
+        Ok(Node::new(label, join, inputs, outputs))
     }
 
     pub(super) fn asof(&self, join: &logical::AsOf, wanted: Vec<bool>) -> Result<Node> {
@@ -216,7 +217,19 @@ impl Compiler<'_> {
             [&join.at].into_iter().chain(&join.gate).collect(),
             [&join.known].into_iter().chain(&join.events).chain(deletions).collect(),
         ];
-        let prepared = self.prepare([&join.inputs[0], &join.inputs[1]], &join.keys, others)?;
+        let mut of_left = Demand::all(&join.inputs[0]);
+        // A stream's checkpoints hold whole left rows.
+        if self.feeds.is_empty() {
+            let schema = join.inputs[0].schema();
+            of_left.columns.copy_from_slice(&wanted[..schema.fields().len()]);
+            for column in join.expressions().iter().flat_map(Expr::column_refs) {
+                schema
+                    .maybe_index_of_column(column)
+                    .into_iter()
+                    .for_each(|index| of_left.columns[index] = true);
+            }
+        }
+        let prepared = self.prepare(join.inputs.each_ref(), &join.keys, others, &of_left)?;
         let mut outputs = prepared.outputs(&wanted);
         let JoinInputs { inputs, widths, keys, others: [left, mut right] } = prepared;
         let deletions = right.split_off(1 + join.events.len());
@@ -284,6 +297,7 @@ impl Compiler<'_> {
                 versions,
                 is_null_aware: false,
                 wanted,
+                reductions: Default::default(),
                 loaded: Default::default(),
             };
             return Ok(finish(Node::new(label, operator, inputs, outputs)));

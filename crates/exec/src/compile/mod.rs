@@ -17,6 +17,7 @@ use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::expr::{AggregateFunction, InSubquery};
 use datafusion_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion_expr::utils::split_conjunction;
 use datafusion_expr::{Expr, FetchType, LogicalPlan, SkipType, SortExpr, TableScan, Values, lit};
 use datafusion_physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregateBuilder};
 use thence_error::{Error, ErrorKind, Result, query_error};
@@ -202,9 +203,20 @@ impl<'e> Compiler<'e> {
                 )
             }
             LogicalPlan::Filter(filter) => {
-                let test = self.condition(&filter.predicate, filter.input.schema())?;
+                let predicate = self.settled(&filter.predicate)?;
+                let schema = filter.input.schema();
+                let test = self.condition(&predicate, schema)?;
+                let is_tentative = |part: &&Expr| thence_functions::as_tentative(part).is_some();
+                let mut parts = split_conjunction(&predicate);
+                if test.can_fail || test.is_volatile || parts.iter().any(is_tentative) {
+                    parts.clear();
+                }
+                let index = ColumnIndex::new(schema);
+                let parts = parts.into_iter().map(|part| self.indexed_expression(part, &index));
+                let parts = parts.collect::<Result<_>>()?;
                 test.inputs.iter().for_each(|&input| demand.columns[input] = true);
-                Filter::node(self.node(&filter.input, Demand { rows: usize::MAX, ..demand })?, test)
+                Filter { test, parts }
+                    .node(self.node(&filter.input, Demand { rows: usize::MAX, ..demand })?)
             }
             LogicalPlan::Limit(limit) => {
                 let (SkipType::Literal(skip), FetchType::Literal(fetch)) =

@@ -8,6 +8,7 @@
 //! Inequalities between the sides are served by [an index](ranges) of each key's rows.
 
 mod ranges;
+mod reduction;
 mod table;
 mod versions;
 
@@ -26,6 +27,7 @@ use thence_plan::logical::RowLimit;
 use thence_runtime::cancellation::check_cancelled;
 use thence_runtime::{Buckets, PairsTried, batch_of, ready, then};
 
+use self::reduction::Reduction;
 use self::table::{INDEX_BYTES, JoinTable, weight};
 use crate::batch::{BatchColumn, record};
 use crate::context::{BatchSize, ScanContext, too_large};
@@ -63,6 +65,8 @@ pub struct Join {
     pub is_null_aware: bool,
     /// Which of the left columns and the right will be read.
     pub wanted: Vec<bool>,
+    /// For each side, its keys that filter the other.
+    pub(super) reductions: [Vec<Reduction>; 2],
     /// The right side, if the left comes a [step](Node::step) at a time.
     pub(super) loaded: OnceLock<(JoinTable, Facts)>,
 }
@@ -296,11 +300,11 @@ impl Join {
         &'a self,
         table: JoinTable,
         facts: Facts,
+        lefts: Batches<'s, 'a>,
         node: &'a Node,
         cx: ScanContext<'s, 'a>,
     ) -> Result<Batches<'s, 'a>> {
         let table = Arc::new(table);
-        let lefts = node.inputs[0].scan(cx)?;
         let lefts = if table.fan_out > 2 {
             let table = table.clone();
             let max_pairs = max_pairs(node, cx.query);
@@ -344,6 +348,7 @@ impl Join {
 
     fn spill<'s, 'a>(
         &'a self,
+        lefts: Option<Batches<'s, 'a>>,
         rights: Batches<'s, 'a>,
         node: &'a Node,
         cx: ScanContext<'s, 'a>,
@@ -363,7 +368,9 @@ impl Join {
         let right_keys =
             |right: &Batch<'a>| self.learn(&facts, right).and_then(|()| self.keys[1].read(right));
         let rights = spool::partition_rows(spool::numbered(rights), right_keys, count, 0, query)?;
-        let lefts = spool::numbered(node.inputs[0].scan(cx.with_batches(BatchSize::Large))?);
+        let lefts =
+            lefts.map_or_else(|| node.inputs[0].scan(cx.with_batches(BatchSize::Large)), Ok)?;
+        let lefts = spool::numbered(lefts);
         let lefts = spool::partition_rows(lefts, |left| self.keys[0].read(left), count, 0, query)?;
 
         let left_rows = (0..count).map(|bucket| lefts.size(bucket).0).sum();
@@ -464,6 +471,7 @@ impl Operator for Join {
     }
 
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let lefts = self.left_first(node, cx)?;
         let mut rights = cx
             .workers
             .run(then(node.inputs[1].scan(cx.with_batches(BatchSize::Large))?, |batch: Batch| {
@@ -480,6 +488,7 @@ impl Operator for Join {
             if bytes > cx.query.table_bytes() || !memory.try_resize(bytes) {
                 node.set_note("partitioned");
                 return self.spill(
+                    lefts,
                     ready(
                         held.into_iter().map(Ok).chain(rights).map(|batch| batch.map(Batch::from)),
                     ),
@@ -490,7 +499,11 @@ impl Operator for Join {
         }
         // The table has a reservation of its own.
         drop(memory);
-        self.stream(JoinTable::new(self, held, cx.query)?, facts, node, cx)
+        if lefts.is_none() {
+            self.reduce_left(&held, node)?;
+        }
+        let table = JoinTable::new(self, held, cx.query)?;
+        self.stream(table, facts, lefts.map_or_else(|| node.inputs[0].scan(cx), Ok)?, node, cx)
     }
 
     fn holds_table(&self) -> bool {

@@ -9,7 +9,7 @@ use arrow::compute::concat_batches;
 use thence_error::Result;
 use thence_files::output::MatchedRows;
 use thence_kernels::ranges::Wanted;
-use thence_kernels::{KeyTable, NO_KEY, RowsByKey};
+use thence_kernels::{KeyIndex, NO_KEY, RowsByKey};
 use thence_runtime::{Reservation, batch_bytes};
 
 use super::ranges::{IndexedRanges, LeftLookups};
@@ -48,7 +48,7 @@ fn add_pairs(pairs: &mut Pairs, left: usize, rights: &[u32]) {
 /// The build side of a hash join: the right rows, indexed by key.
 pub struct JoinTable {
     pub matched_rows: Arc<MatchedRows>,
-    keys: KeyTable,
+    keys: KeyIndex,
     rows: RowsByKey,
     /// The most pairs that one left row can make.
     pub fan_out: usize,
@@ -66,9 +66,8 @@ impl JoinTable {
     pub fn new(join: &Join, batches: Vec<RecordBatch>, query: &QueryContext) -> Result<Self> {
         let right_rows = concat_batches(batches[0].schema_ref(), &batches)?;
         drop(batches);
-        let mut keys = KeyTable::default();
         let right = Batch::from(right_rows.clone());
-        let ids = keys.intern(&join.keys[1].read(&right)?);
+        let (keys, ids) = KeyIndex::new(&join.keys[1].read(&right)?);
         let ranked = join
             .versions
             .as_ref()

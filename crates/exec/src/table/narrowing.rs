@@ -121,6 +121,8 @@ fn longest(span: Span) -> i128 {
             i128::from(months) * 31 * i128::from(Tick::Day.nanos()) + nanos
         }
         Span::Number(number) => number.to_f64().min(1e30) as i128 * 2 + 1,
+        // A calendar may have a gap of any length.
+        Span::BusinessDays(..) => 1 << 100,
     }
 }
 

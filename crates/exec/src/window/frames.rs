@@ -31,7 +31,7 @@ pub struct Sorted<'a> {
 }
 
 /// Returns the runs of rows that are equal in their first `columns` columns.
-fn runs(rows: &RecordBatch, columns: usize) -> Result<Vec<Range<usize>>> {
+pub fn runs(rows: &RecordBatch, columns: usize) -> Result<Vec<Range<usize>>> {
     let keys = rows.columns()[..columns].iter().map(sort_form).collect::<Result<Vec<_>>>()?;
     Ok(if keys.is_empty() {
         std::iter::once(0..rows.num_rows()).collect()
@@ -80,6 +80,15 @@ impl<'a> Sorted<'a> {
     pub fn wanted(&self) -> impl Iterator<Item = (usize, &Range<usize>)> {
         let rows = |partition| self.needed_among(partition).map(move |row| (row, partition));
         self.partitions.iter().flat_map(rows)
+    }
+
+    /// Collects a value for each of the [wanted](Self::wanted) rows, in a loop that knows its length.
+    fn for_wanted<T>(&self, value: impl Fn(usize, &Range<usize>) -> T) -> Vec<T> {
+        let mut values = Vec::with_capacity(self.needed.len());
+        for partition in &self.partitions {
+            values.extend(self.needed_among(partition).map(|row| value(row, partition)));
+        }
+        values
     }
 
     fn needed_among(&self, rows: &Range<usize>) -> Range<usize> {
@@ -159,10 +168,7 @@ impl<'a> Sorted<'a> {
         let is_stop = usize::from(end == End::Stop);
         let steps = match offset {
             _ if offset.is_null() => {
-                return Ok(self
-                    .wanted()
-                    .map(|(_, rows)| if sign < 0 { rows.start } else { rows.end })
-                    .collect());
+                return Ok(self.for_wanted(|_, rows| if sign < 0 { rows.start } else { rows.end }));
             }
             _ if units == WindowFrameUnits::Range
                 && sign != 0
@@ -174,10 +180,10 @@ impl<'a> Sorted<'a> {
             _ => 0,
         };
         if units == WindowFrameUnits::Rows {
-            let edge = |(row, rows): (usize, &Range<usize>)| {
+            let edge = |row: usize, rows: &Range<usize>| {
                 (row + is_stop).saturating_add_signed(steps).clamp(rows.start, rows.end)
             };
-            return Ok(self.wanted().map(edge).collect());
+            return Ok(self.for_wanted(edge));
         }
         let mut edges = Vec::with_capacity(self.needed.len());
         for (partition, runs) in self.peers()? {

@@ -2,13 +2,15 @@
 //!
 //! The input waits in a spool. Only the columns that the functions read are distributed into
 //! buckets by partition key, and the results are scattered back to the batches that they belong to.
-//! A partition that does not fit in memory is [sorted on disk](large).
+//! A partition that does not fit in memory is [sorted on disk](large), and input that is [in order
+//! already](ordered) is left where it is.
 
 mod call;
 mod fill;
 mod frames;
 mod large;
 mod moving;
+mod ordered;
 mod reach;
 mod tail;
 
@@ -52,7 +54,7 @@ pub struct Window {
 
 impl Window {
     fn keys(&self, narrow: &Batch<'_>) -> Result<Keys> {
-        keys::whole(&narrow.arrays(0..self.partitions)?, narrow.rows)
+        keys::of_groups(&narrow.arrays(0..self.partitions)?, narrow.rows)
     }
 
     /// Adds the results for some whole partitions, each with its row's number, to `results`.
@@ -63,10 +65,14 @@ impl Window {
         if !keys.is_empty() {
             narrow = sort(&narrow, &keys, usize::MAX)?;
         }
+        spool::send_back(self.results(&narrow)?, spool::numbers(&narrow), results)
+    }
+
+    /// Computes each call on whole partitions that are sorted.
+    fn results(&self, narrow: &RecordBatch) -> Result<Vec<ArrayRef>> {
         let input = as_expected(narrow.columns(), narrow.num_rows(), &self.schema)?;
         let sorted = Sorted::new(self, &input)?;
-        let computed = self.calls.iter().map(|call| call.evaluate(&sorted, &mut Carry::default()));
-        spool::send_back(computed.collect::<Result<_>>()?, spool::numbers(&narrow), results)
+        self.calls.iter().map(|call| call.evaluate(&sorted, &mut Carry::default())).collect()
     }
 
     fn partition_rows<'a>(
@@ -106,8 +112,12 @@ impl Window {
 impl Operator for Window {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let query = cx.query;
-        let cx = cx.with_batches(BatchSize::Large);
         let spool = Spool::new(node.inputs[0].scan(cx.with_batches(BatchSize::Small))?, query)?;
+        if let Some(batches) = self.in_place(&spool, cx.batch_size, query)? {
+            node.set_note("in order already");
+            return Ok(batches);
+        }
+        let cx = cx.with_batches(BatchSize::Large);
         let narrow = then(spool.scan(cx), |batch: Batch<'a>| {
             Ok(Batch::new(batch.arrays(self.columns.iter().copied())?, batch.rows))
         });

@@ -87,7 +87,10 @@ struct Sliding<'a> {
     split: &'a mut usize,
 }
 
-impl Sliding<'_> {
+/// A frame that moves a row at a time looks for cancellation once in this many.
+const CHECK_EVERY: usize = 64;
+
+impl<'a> Sliding<'a> {
     /// Computes each frame's partial from `leaf` and `merge`, and returns `finish` of each.
     fn fold<P: Copy, T, All: FromIterator<Option<T>>>(
         &mut self,
@@ -97,14 +100,25 @@ impl Sliding<'_> {
     ) -> All {
         let fold = ClosureFold { counted: &self.counted, leaf, merge };
         let mut slider = Slider::new(&fold, *self.split);
-        let mut others: Vec<_> = (1..self.frames.width).map(|_| Slider::new(&fold, 0)).collect();
-        let mut partial = |pieces: &[Range<usize>]| {
-            let later = others.iter_mut().zip(&pieces[1..]);
-            later.fold(slider.partial(pieces[0].clone()), |earlier, (slider, rows)| {
-                fold.merge(earlier, slider.partial(rows.clone()))
-            })
+        let values = match self.frames.width {
+            1 => self
+                .frames
+                .pieces
+                .iter()
+                .map(|rows| finish(slider.partial(rows.clone())?))
+                .collect(),
+            _ => {
+                let mut others: Vec<_> =
+                    (1..self.frames.width).map(|_| Slider::new(&fold, 0)).collect();
+                let mut partial = |pieces: &[Range<usize>]| {
+                    let later = others.iter_mut().zip(&pieces[1..]);
+                    later.fold(slider.partial(pieces[0].clone()), |earlier, (slider, rows)| {
+                        fold.merge(earlier, slider.partial(rows.clone()))
+                    })
+                };
+                self.frames.iter().map(|pieces| finish(partial(pieces)?)).collect()
+            }
         };
-        let values = self.frames.iter().map(|pieces| finish(partial(pieces)?)).collect();
         *self.split = slider.split();
         values
     }
@@ -145,7 +159,18 @@ impl Sliding<'_> {
             before.chain(after).filter(|&row| self.counted.has(row))
         };
         let mut held: &[Range<usize>] = &[0..0, 0..0, 0..0];
-        let each = |pieces| {
+        let each = |pieces: &'a [Range<usize>]| {
+            if let ([old], [new]) = (held, pieces)
+                && !old.is_empty()
+                && *new == (old.start + 1..old.end + 1)
+                && self.counted.has(old.start)
+                && self.counted.has(old.end)
+                && !old.end.is_multiple_of(CHECK_EVERY)
+            {
+                state.replace(old.start, old.end);
+                held = pieces;
+                return Ok(read(&state, pieces));
+            }
             check_cancelled()?;
             for (old, new) in held.iter().zip(pieces) {
                 outside(old.clone(), new).for_each(|row| state.remove(row));
@@ -164,6 +189,11 @@ impl Sliding<'_> {
 trait Tracker {
     fn insert(&mut self, row: usize);
     fn remove(&mut self, row: usize);
+
+    fn replace(&mut self, old: usize, new: usize) {
+        self.remove(old);
+        self.insert(new);
+    }
 }
 
 impl Tracker for OrderStatistics<'_> {
@@ -175,6 +205,11 @@ impl Tracker for OrderStatistics<'_> {
     #[inline]
     fn remove(&mut self, row: usize) {
         Self::remove(self, row);
+    }
+
+    #[inline]
+    fn replace(&mut self, old: usize, new: usize) {
+        Self::replace(self, old, new);
     }
 }
 
@@ -276,6 +311,8 @@ impl FramedRows<'_> {
             sliding.fold(moments, Moments::merge, |moments| {
                 spread.of(moments.count as u64, moments.squares())
             })
+        } else if name == "product" {
+            sliding.fold(|row| values[row], |earlier, later| earlier * later, Some)
         } else if name == "skewness" {
             sliding.fold(moments, Moments::merge, Moments::skewness)
         } else if let Some(finish) = of_pairs(name) {

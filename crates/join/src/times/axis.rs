@@ -336,7 +336,7 @@ fn choose(
     notices: &mut Vec<Message>,
 ) -> Result<Axis> {
     let numbers: Vec<NumberProfile> = columns.iter().filter_map(|column| column.numbers).collect();
-    let has_units = spans.iter().any(|span| matches!(span, Span::Calendar { .. }));
+    let has_units = spans.iter().any(|span| !matches!(span, Span::Number(_)));
     let has_bare = spans.iter().any(|span| span.is_bare());
     let is_calendar = |c: &&mut TimeColumn| {
         c.forms != Forms::default() || (c.numbers.is_some() && c.epoch.is_some())
@@ -417,7 +417,7 @@ fn calendar(
     let zone = zone.filter(|_| columns.iter().any(|column| column.forms.has_clocks()));
     let of_span = |span: &Span| match span {
         Span::Calendar { nanos, .. } => Unit::dividing(*nanos),
-        Span::Number(_) => Unit::Day,
+        Span::Number(_) | Span::BusinessDays(..) => Unit::Day,
     };
     let unit = columns.iter().map(|column| column.unit).chain(spans.iter().map(of_span)).max();
     Ok(Axis::Calendar { unit: unit.unwrap_or(Unit::Day), zone })

@@ -54,6 +54,9 @@ impl Lag {
                 let day = i128::from(DAY);
                 moved(known, locate_error, |known| {
                     let delayed = delay.map_or(known, |delay| delay.after(known));
+                    if delayed == Step::OFF_CALENDAR {
+                        return delayed;
+                    }
                     let end = right.day_start(known * tick + day) + (delayed - known) * tick;
                     let left_day = left.to_local(end - 1).div_euclid(day) * day / tick;
                     // A strict comparison is of the dates as written, and adds no second day.
@@ -69,9 +72,16 @@ fn moved<T: Tick>(
     locate_error: &dyn Fn(Fault) -> Error,
     usable: impl Fn(i128) -> i128,
 ) -> Result<ScalarBuffer<T>> {
-    let usable = |(row, &known): (usize, &T)| match is_valid(timed.as_ref(), row) {
-        false => Ok(known),
-        true => T::try_from(usable(known.into())).map_err(|_| {
+    let usable = |(row, &known): (usize, &T)| match is_valid(timed.as_ref(), row)
+        .then(|| usable(known.into()))
+    {
+        None => Ok(known),
+        Some(Step::OFF_CALENDAR) => {
+            let error = Error::new(ErrorKind::Query, "the delay goes outside its calendar")
+                .help("add this known time's day, and the days after it, to the calendar");
+            Err(locate_error(Fault { row, error }))
+        }
+        Some(usable) => T::try_from(usable).map_err(|_| {
             let error = Error::new(ErrorKind::Overflow, "the delay takes this time out of range")
                 .retryable(thence_error::Retry::NarrowTicks);
             locate_error(Fault { row, error })

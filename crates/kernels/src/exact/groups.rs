@@ -11,7 +11,7 @@ const PLACE_BITS: i32 = 32;
 /// The lowest place, which is below the product of any four floats.
 const ORIGIN: i32 = -135 * PLACE_BITS;
 
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub struct GroupSums {
     /// The number of the first of `places`, counted from [`ORIGIN`].
     first: usize,

@@ -130,8 +130,11 @@ pub fn audit(
     }
     audit.columns = whole.schema().fields().iter().map(|field| field.name().clone()).collect();
     audit.time = Some(stamp.name.clone());
-    let usable =
-        sources.iter().map(|source| usable(planner, source, &stamp)).collect::<Result<Vec<_>>>()?;
+    let usable = sources
+        .iter()
+        .map(|source| usable(planner, source, &stamp))
+        .collect::<Result<Vec<_>>>()?
+        .concat();
     let mut axis = stamp.clock.data_type.clone();
     for (plan, usable) in &usable {
         axis = comparison_coercion(&axis, &usable.get_type(plan.schema()).map_df_err()?)
@@ -239,21 +242,29 @@ fn sources_of(bound: &Bound) -> Result<Vec<Arc<Source>>> {
     undeclared.map_or(Ok(sources), Err)
 }
 
-/// Returns a plan for a source's rows, and an expression for when each row becomes usable, in the
-/// result's time domain.
+/// Returns a plan for a source's rows with an expression for when each becomes usable, in the result's
+/// time domain. The same follows for each column that is known later.
 fn usable(
     planner: &Planner,
     source: &Arc<Source>,
     stamp: &ResultTime,
-) -> Result<(LogicalPlan, Expr)> {
+) -> Result<Vec<(LogicalPlan, Expr)>> {
     let plan = planner.source(source)?;
     let declared = source.times.as_ref().expect("it has times");
     let known = Planner::column(&plan, &declared.known)?.0;
-    let times = KnownTimes::of(&plan, declared);
-    declared
-        .check_comparable(&source.name, &times, &stamp.clock)
-        .map_err(|error| stamp.locate_error(error))?;
-    Ok((plan, declared.usable(known, &times, &stamp.clock)?))
+    let of_rows = Ok((known, KnownTimes::of(&plan, declared)));
+    let usable = |times: Result<(Expr, KnownTimes)>| {
+        let (known, times) = times?;
+        declared
+            .check_comparable(&source.name, &times, &stamp.clock)
+            .map_err(|error| stamp.locate_error(error))?;
+        Ok((plan.clone(), declared.usable(known, &times, &stamp.clock)?))
+    };
+    [of_rows]
+        .into_iter()
+        .chain(declared.later.iter().map(|later| later.times(&plan)))
+        .map(usable)
+        .collect()
 }
 
 impl Experiment<'_> {

@@ -63,7 +63,9 @@ impl Prover<'_> {
         row: RowScope<'_>,
         facts: &mut RowFacts,
     ) -> Needs {
-        if let Some(needs) = self.before_next_time(test, row) {
+        if let Some(needs) =
+            self.before_next_time(test, row).or_else(|| self.before_later_end(test, row))
+        {
             return needs;
         }
         match test {

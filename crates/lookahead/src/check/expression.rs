@@ -122,6 +122,10 @@ impl Prover<'_> {
                 Some(expr.variant_name().to_owned())
             }
             Expr::Case(case) => {
+                if case.expr.is_none() {
+                    let parts: Vec<_> = values.iter().map(|value| &value.needs).collect();
+                    needs = self.of_branches(case, &parts, row);
+                }
                 Some(format!("case {} {}", case.expr.is_some(), case.else_expr.is_some()))
             }
             _ => None,

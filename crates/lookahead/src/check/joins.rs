@@ -347,7 +347,7 @@ impl Prover<'_> {
     }
 
     pub(super) fn asof(&mut self, join: &AsOf) -> SymbolicRelation {
-        let sides = self.sides([&join.inputs[0], &join.inputs[1]]);
+        let mut sides = self.sides([&join.inputs[0], &join.inputs[1]]);
         let kind = match join.terms.direction {
             Direction::Backward if !routes_to_known(&join.inputs[1], &join.known).is_empty() => {
                 StepKind::AsOf
@@ -356,7 +356,7 @@ impl Prover<'_> {
             _ => StepKind::AsOfAhead,
         };
         let step = self.step(kind, None);
-        let (mut pairs, columns) = self.crossed(&sides, step);
+        let (mut pairs, mut columns) = self.crossed(&sides, step);
         let row = RowScope { schema: &join.schema, columns: &columns };
         let facts = &mut pairs.facts;
 
@@ -414,6 +414,17 @@ impl Prover<'_> {
         };
         pairs.needs =
             needs.with(&at.needs).with(&needs_of(ranks.iter().chain(&deletions))).with(&ties);
+
+        let masked = self.values(join.masks.iter().map(|mask| &mask.value), row);
+        for (mask, value) in join.masks.iter().zip(masked) {
+            let column = mask
+                .column
+                .try_as_col()
+                .and_then(|column| sides[1].schema.maybe_index_of_column(column));
+            let index = column.expect("a mask is of a right column");
+            columns[sides[0].relation.columns.len() + index] = value.clone();
+            sides[1].relation.columns[index] = value;
+        }
 
         let mut joined = self.outer_join([&sides[0], &sides[1]], &pairs, MatchesPerRow::AtMostOne);
         if join.is_inner {

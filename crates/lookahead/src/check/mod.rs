@@ -19,6 +19,7 @@ mod conditions;
 mod expression;
 mod facts;
 mod groups;
+mod guards;
 mod joins;
 mod needs;
 mod operators;

@@ -12,7 +12,7 @@ use thence_kernels::calendar::Date;
 use thence_plan::logical;
 use thence_plan::logical::wide::ColumnIndex;
 use thence_plan::logical::{AsKnown, AsOf, KnownTimes, Positional, Site, What};
-use thence_plan::source::{Source, TimeDomain};
+use thence_plan::source::{Declared, Source, TimeDomain};
 
 use super::Prover;
 use super::expression::NarrowRow;
@@ -20,7 +20,7 @@ use super::facts::{RowFacts, UpperBound};
 use super::needs::{Needs, SeenRows, SharedTerms};
 use super::relation::{RowScope, SymbolicRelation, SymbolicValue, needs_of, order_of};
 use super::steps::StepKind;
-use super::terms::{CLOCK_CHANGE, Nulls, ONE_DAY, OffsetTerm, TermShape, TermTable};
+use super::terms::{CLOCK_CHANGE, Nulls, ONE_DAY, OffsetTerm, Term, TermShape, TermTable};
 
 /// The most days by which a day in the `right` zone ends after that date does in the `left`.
 fn days_behind([left, right]: [Zone; 2]) -> i128 {
@@ -182,7 +182,7 @@ impl Prover<'_> {
         self.sites.push(mark.clone());
         let mut relation = self.relation(input);
         match &mark.what {
-            What::Source(source) => relation.rows = self.source(source, input, &relation),
+            What::Source(source) => self.source(source, input, &mut relation),
             What::File(path) => {
                 relation.rows = self.unbounded(StepKind::Undeclared(path.clone()), None)
             }
@@ -192,31 +192,54 @@ impl Prover<'_> {
         relation
     }
 
-    /// Returns the needs of a source's rows: each depends on itself, from when it is usable.
-    fn source(
-        &mut self,
-        source: &Arc<Source>,
-        plan: &LogicalPlan,
-        rows: &SymbolicRelation,
-    ) -> Needs {
-        let row = rows.row(plan);
+    /// Adds the needs of a source: each row depends on itself from when it is usable, and so does each
+    /// value that is known later.
+    fn source(&mut self, source: &Arc<Source>, plan: &LogicalPlan, rows: &mut SymbolicRelation) {
         let Some(declared) = &source.times else {
             self.statics.insert(source.name.clone());
-            return Needs::default();
+            return;
         };
-        let index = row.schema.fields().iter().position(|field| *field.name() == declared.known);
-        let Some(index) = index else { return self.unbounded(StepKind::Unknown, None) };
-        let data_type = row.schema.field(index).data_type();
+        let index_of =
+            |name: &str| plan.schema().fields().iter().position(|field| field.name() == name);
+        let needs = match index_of(&declared.known) {
+            Some(known) => self.usable_at(
+                source.clone(),
+                rows.columns[known].point,
+                &KnownTimes::of(plan, declared),
+            ),
+            None => self.unbounded(StepKind::Unknown, None),
+        };
+        rows.rows.add(&needs);
+        for later in &declared.later {
+            let Some(((value, known), (_, times))) =
+                index_of(&later.name).zip(index_of(&later.known)).zip(later.times(plan).ok())
+            else {
+                return rows.rows.add(&self.unbounded(StepKind::Unknown, None));
+            };
+            // For the proof's wording, the column is a source of its own.
+            let of_column = Source {
+                name: format!("{}.{}", source.name, later.name),
+                times: Some(Declared { known: later.known.clone(), ..declared.clone() }),
+                ..Source::clone(source)
+            };
+            let needs = self.usable_at(of_column.into(), rows.columns[known].point, &times);
+            rows.columns[value].needs.add(&needs);
+        }
+    }
+
+    /// Returns the need of something of `source` that is known at `known`.
+    fn usable_at(&mut self, source: Arc<Source>, known: OffsetTerm, times: &KnownTimes) -> Needs {
+        let declared = source.times.as_ref().expect("it has a known time");
+        let data_type = &times.data_type;
         let clock = self
             .stamp
             .map_or(TimeDomain::new(data_type.clone(), None), |stamp| stamp.clock.clone());
-        let times = KnownTimes::of(plan, declared);
-        if let Err(error) = declared.check_comparable(&source.name, &times, &clock) {
+        if let Err(error) = declared.check_comparable(&source.name, times, &clock) {
             self.failure.get_or_insert(error);
         }
-        let wait = declared.local_wait(&times, &clock).unwrap_or(declared.wait(&times, &clock));
-        self.terms.add_known_time(row.columns[index].point.term);
-        let point = self.terms.usable_from(row.columns[index].point, data_type, wait);
+        let wait = declared.local_wait(times, &clock).unwrap_or(declared.wait(times, &clock));
+        self.terms.add_known_time(known.term);
+        let point = self.terms.usable_from(known, data_type, wait);
         // Days in two zones are compared by the result's calendar, and never as instants.
         self.sources.push((source.clone(), Wait { zones: wait.instant_zones(), ..wait }));
         let source = self.sources.len() - 1;
@@ -228,21 +251,33 @@ impl Prover<'_> {
         )
     }
 
+    /// Records that the first of two `times` is at most the second. Returns the second, and its instant.
+    pub(super) fn usable_by(
+        &mut self,
+        times: [&Expr; 2],
+        row: RowScope<'_>,
+        facts: &mut RowFacts,
+    ) -> [Term; 2] {
+        self.compared(times, Operator::LtEq, row, facts);
+        let zone = zone_of_wait(times[0]);
+        let [usable, time] = times.map(|time| self.value(time, row).point);
+        let instant = self.terms.in_zone(time, &row.type_of(times[1]), zone);
+        // In a zone, a later reading of the clock is never an earlier instant.
+        if zone.is_some() {
+            let usable = self.terms.in_zone(usable, &row.type_of(times[0]), zone);
+            facts.at_most(&self.terms, usable, instant);
+        }
+        [time.term, instant.term]
+    }
+
     /// The rule for a snapshot. A row is in it if it is usable by the snapshot's time, and no other
     /// row with its identity that is usable by then has ended it.
     fn as_known(&mut self, snapshot: &AsKnown) -> SymbolicRelation {
         let mut input = self.relation(&snapshot.input);
         let row = RowScope { schema: snapshot.input.schema(), columns: &input.columns };
         let operands = [&snapshot.usable, snapshot.written_time()];
-        let mut needs = self.compared(operands, Operator::LtEq, row, &mut input.facts);
-        // In a zone, a later reading of the clock is never an earlier instant.
-        if let Some(zone) = zone_of_wait(&snapshot.usable) {
-            let [usable, time] = operands.map(|operand| {
-                let point = self.value(operand, row).point;
-                self.terms.in_zone(point, &row.type_of(operand), Some(zone))
-            });
-            input.facts.at_most(&self.terms, usable, time);
-        }
+        self.usable_by(operands, row, &mut input.facts);
+        let mut needs = needs_of(&self.values(operands, row));
         let identity = self.values(&snapshot.identity, row);
         let read = [&snapshot.known]
             .into_iter()

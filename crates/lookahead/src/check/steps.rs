@@ -146,6 +146,7 @@ fn usable(source: &Source, wait: Wait) -> String {
             }
         }
         Some(Span::Number(number)) => format!(" + {number}"),
+        Some(Span::BusinessDays(count, _)) => format!(" + {count} business days"),
         None if wait.next_day => " + INTERVAL '1 day'".to_owned(),
         None => String::new(),
     };

@@ -73,6 +73,10 @@ impl TermTable {
         match wait.delay {
             None => known,
             Some(Span::Calendar { months, nanos }) => self.months(known, months, zone).plus(nanos),
+            Some(delay @ Span::BusinessDays(..)) => {
+                let shape = TermShape::Call(format!("delay {delay:?} in {zone:?}"), vec![known]);
+                self.derive(shape, 1, |terms, waited| terms.law(known, waited, Nulls::Together))
+            }
             Some(Span::Number(delay)) => match delay.scaled(9).filter(|_| delay.decimals() <= 9) {
                 Some(delay) if grain(data_type).is_some() || delay == 0 => known.plus(delay),
                 Some(delay) => self.nudge(known, delay),
@@ -209,6 +213,19 @@ impl TermTable {
             (WINDOW_END, [time, _]) => self.law(time.point.plus(1), result, Nulls::Together),
             (WINDOW_START, [end]) => self.law(result, end.point, Nulls::Together),
             ("coalesce", [first, ..]) => self.law(first.point, result, Nulls::Low),
+            // A business day is at least one day.
+            ("add_business_days", [time, count, ..]) if is_plain(time) => {
+                let day = self.floor(time.point, BucketLength::Fixed(ONE_DAY));
+                match count.constant {
+                    Some(ScalarValue::Int64(Some(count @ 0..))) => {
+                        self.law(day.plus(i128::from(count) * ONE_DAY), result, Nulls::Together)
+                    }
+                    Some(ScalarValue::Int64(Some(count))) => {
+                        self.law(result, day.plus(i128::from(count) * ONE_DAY), Nulls::Together)
+                    }
+                    _ => {}
+                }
+            }
             ("add_months", [time, months]) if is_plain(time) => {
                 if let Some(ScalarValue::Int64(Some(months @ -1_200_000..=1_200_000))) =
                     months.constant

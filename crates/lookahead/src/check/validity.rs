@@ -50,7 +50,7 @@ pub fn takes_next(call: &WindowFunction) -> Option<bool> {
 }
 
 /// Returns the two sides of `time < end` or `time <= end`, however it is written.
-fn earlier_and_later(test: &Expr) -> Option<[&Expr; 2]> {
+pub fn earlier_and_later(test: &Expr) -> Option<[&Expr; 2]> {
     let Expr::BinaryExpr(BinaryExpr { left, op, right }) = test else { return None };
     match op {
         Operator::Lt | Operator::LtEq => Some([left, right]),
@@ -71,6 +71,42 @@ fn or_for_ever(expr: &Expr) -> Option<&Expr> {
     }
 }
 
+/// A test that `time` is before `end`, which may also let a null `end` pass.
+pub struct OpenEnd<'e> {
+    comparison: &'e Expr,
+    pub time: &'e Expr,
+    pub end: &'e Expr,
+    /// Whether the end is written as `coalesce(end, for ever)`.
+    pub is_defaulted: bool,
+    /// `x`, if the test has `OR x IS NULL`.
+    pub missing: Option<&'e Expr>,
+}
+
+impl<'e> OpenEnd<'e> {
+    pub fn of(test: &'e Expr) -> Option<Self> {
+        let (comparison, missing) = match test {
+            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => {
+                match (&**left, &**right) {
+                    (Expr::IsNull(end), other) | (other, Expr::IsNull(end)) => {
+                        (other, Some(&**end))
+                    }
+                    _ => return None,
+                }
+            }
+            _ => (test, None),
+        };
+        let [time, end] = earlier_and_later(comparison)?;
+        let defaulted = or_for_ever(end);
+        Some(Self {
+            comparison,
+            time,
+            end: defaulted.unwrap_or(end),
+            is_defaulted: defaulted.is_some(),
+            missing,
+        })
+    }
+}
+
 impl Prover<'_> {
     /// Returns the needs of `test`, if it asks whether a time is before a next row's or there is no
     /// such row.
@@ -78,22 +114,13 @@ impl Prover<'_> {
         if self.next_times.is_empty() {
             return None;
         }
-        let (comparison, missing) = match test {
-            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => {
-                match (&**left, &**right) {
-                    (Expr::IsNull(end), other) | (other, Expr::IsNull(end)) => (other, Some(end)),
-                    _ => return None,
-                }
-            }
-            _ => (test, None),
-        };
-        let [time, written_end] = earlier_and_later(comparison)?;
-        let defaulted = or_for_ever(written_end);
-        let end = self.value(defaulted.unwrap_or(written_end), row).point;
+        let OpenEnd { comparison, time, end: written_end, is_defaulted, missing } =
+            OpenEnd::of(test)?;
+        let end = self.value(written_end, row).point;
         let next = self.next_times.get(&end.term)?.clone();
         let allows_none = match missing {
             Some(missing) => self.value(missing, row).point.term == end.term,
-            None => defaulted.is_some() || next.is_closed,
+            None => is_defaulted || next.is_closed,
         };
         if !allows_none {
             return None;

@@ -27,6 +27,7 @@ pub(crate) fn parse_command(tokens: &[TokenWithSpan]) -> Result<Command> {
     let command = command.map_err(|error| syntax_error(error, tokens))?;
     let other = match &command {
         Command::Describe(query) => Some(&**query),
+        Command::CreateSource { from, .. } if let Expr::Subquery(query) = &**from => Some(&**query),
         Command::CreateFunction { function, .. } if let Body::Table(query) = &function.body => {
             Some(&**query)
         }
@@ -130,7 +131,8 @@ fn copy(parser: &mut Parser) -> ParseResult<Command> {
 }
 
 fn object(parser: &mut Parser) -> ParseResult<Object> {
-    if eat(parser, "VIEW") {
+    // A calendar is a view of its days.
+    if eat(parser, "VIEW") || eat(parser, "CALENDAR") {
         Ok(Object::View)
     } else if eat(parser, "SOURCE") {
         Ok(Object::Source)
@@ -186,7 +188,13 @@ fn create(parser: &mut Parser) -> ParseResult<Command> {
             parser.expect_token(&Token::RParen)?;
         }
         parser.expect_keyword_is(Keyword::FROM)?;
-        let from = Box::new(parser.parse_prefix()?);
+        let from = if parser.consume_token(&Token::LParen) {
+            let query = parser.parse_query()?;
+            parser.expect_token(&Token::RParen).map(|_| Expr::Subquery(query))?
+        } else {
+            parser.parse_prefix()?
+        };
+        let from = Box::new(from);
         let options = options(parser)?;
         return Ok(Command::CreateSource { name, if_taken, columns, from, options });
     }

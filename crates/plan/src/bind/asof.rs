@@ -18,6 +18,7 @@ use thence_parser::{Point, terms};
 use super::Binder;
 use super::declarations::{Declarations, Implied, Time};
 use super::from::Pair;
+use super::later::Masked;
 use super::scope::Scope;
 use crate::logical::{AsOf, KeyPair, SidesRead};
 
@@ -42,7 +43,7 @@ fn sides(expr: &Expr, pair: &Pair) -> SidesRead {
 }
 
 impl Binder<'_> {
-    /// Plans an as-of join of `inputs`. `clauses` are those that follow it, such as `WITHIN`.
+    /// Plans an inner or a left as-of join of `inputs`. `clauses` are those that follow it, such as `WITHIN`.
     pub fn asof(
         &mut self,
         inputs: [Arc<Scope>; 2],
@@ -50,10 +51,6 @@ impl Binder<'_> {
         constraint: JoinConstraint,
         clauses: &AsOfClauses,
     ) -> Result<Arc<Scope>> {
-        if !matches!(kind, JoinType::Inner | JoinType::Left) {
-            return Err(query_error("an as-of join is inner or left")
-                .help("swap the sides, and write ASOF LEFT JOIN"));
-        }
         let named = clauses.match_condition.as_ref();
         if named.is_some() {
             kind = JoinType::Left;
@@ -98,17 +95,27 @@ impl Binder<'_> {
             }
         };
         let latest_by = clauses.latest_by.as_ref();
+        let masked = match time.direction {
+            Direction::Backward => {
+                let is_inspected = self.state.environment.inspects;
+                Masked::new(&pair.left.plan, &pair.right.plan, &time, is_inspected)
+                    .point(time.span)?
+            }
+            _ => Masked { right: pair.right.plan.clone(), masks: Vec::new() },
+        };
         let Implied { right, wait, trusts_midnights, event, mut deletions } =
-            declarations.implied(&time, latest_by).point(time.span)?;
+            declarations.implied(&masked.right, &time, latest_by).point(time.span)?;
 
         let [mut gates, mut filters, mut others] = [(); 3].map(|()| Vec::new());
         for condition in conditions {
-            if let Some(Across::Key(key)) = self.across(&condition, &pair)? {
+            if let Some(Across::Key(key)) = self.across(&condition, &pair)?
+                && masked.applied(key.right.clone())? == key.right
+            {
                 check_keys(&key, &pair).point(condition.span())?;
                 keys.push(key);
                 continue;
             }
-            let condition = self.expression(condition, &pair.both)?;
+            let condition = masked.applied(self.expression(condition, &pair.both)?)?;
             match sides(&condition, &pair) {
                 SidesRead::Neither | SidesRead::Left => gates.push(condition),
                 SidesRead::Right => filters.push(condition),
@@ -183,6 +190,7 @@ impl Binder<'_> {
             gate,
             condition,
             deletions,
+            masks: masked.masks,
             terms,
             is_inner,
         };

@@ -117,8 +117,12 @@ impl Declarations {
 
     /// Works out when the right rows are usable, and the event and deletions that their source
     /// declares. An event that `latest_by` names takes the place of the declared one.
-    pub fn implied(&self, time: &Time, latest_by: Option<&Clause>) -> Result<Implied> {
-        let right = &self.scopes[1].plan;
+    pub fn implied(
+        &self,
+        right: &LogicalPlan,
+        time: &Time,
+        latest_by: Option<&Clause>,
+    ) -> Result<Implied> {
         let known = &time.known;
         let routes = routes_to_known(right, known);
         let mut times = KnownTimes::new(known.get_type(right.schema()).map_df_err()?);

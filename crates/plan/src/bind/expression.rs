@@ -45,6 +45,7 @@ impl Binder<'_> {
         let around = Around::default();
         Resolver { scopes: &scopes, aliases, definitions, parameters, around, added: 0 }
             .resolve(expr)?;
+        self.rewrite_calls(expr, scope)?;
         if self.state.locates { self.check_terms(expr, scope) } else { Ok(()) }
     }
 

@@ -7,8 +7,7 @@ use datafusion_common::TableReference;
 use datafusion_common::tree_node::TreeNodeRecursion;
 use datafusion_expr::{JoinType, LogicalPlan, LogicalPlanBuilder};
 use sqlparser::ast::{
-    BinaryOperator, Expr, Ident, JoinConstraint, ObjectName, Select, SelectItem, Spanned,
-    TableAlias, TableWithJoins,
+    BinaryOperator, Expr, Ident, JoinConstraint, ObjectName, Spanned, TableAlias, TableWithJoins,
 };
 use thence_error::{Result, query_error};
 use thence_functions::MapDataFusionError;
@@ -18,9 +17,9 @@ use thence_parser::clauses::{
 use thence_parser::limits::{RELATIONS, too_many_relations};
 use thence_parser::{Point, terms};
 
-use super::Binder;
 use super::nodes::renamed;
 use super::scope::{Named, Scope};
+use super::{Binder, join_subqueries};
 use crate::file_table::distinct_names;
 use crate::logical::{Positional, What, is_lateral};
 
@@ -130,7 +129,7 @@ impl Binder<'_> {
                     self.join(Pair::new(sides, kind, constraint)?, kind).point(span)?
                 }
                 JoinMethod::AsOf(clauses) => {
-                    self.asof(sides, kind, constraint, &clauses).point(span)?
+                    self.asof_of_kind(sides, kind, constraint, &clauses).point(span)?
                 }
                 JoinMethod::Positional => {
                     let Pair { left, right, visible, .. } = Pair::new(sides, kind, constraint)?;
@@ -157,12 +156,8 @@ impl Binder<'_> {
         if conditions.is_empty() && kind != JoinType::Inner {
             return Err(query_error("this join needs ON or USING"));
         }
-        let joined = LogicalPlanBuilder::from(pair.left.plan.clone()).join_on(
-            pair.right.plan.clone(),
-            kind,
-            conditions,
-        );
-        Ok(Scope::showing(joined.and_then(LogicalPlanBuilder::build).map_df_err()?, pair.visible))
+        let sides = [pair.left.plan.clone(), pair.right.plan.clone()];
+        Ok(Scope::showing(join_subqueries::join(sides, kind, conditions)?, pair.visible))
     }
 
     /// Plans one relation under its alias. `earlier` holds the relations to its left.
@@ -177,7 +172,7 @@ impl Binder<'_> {
                         Some(definition) => self
                             .call_table_macro(&given, &definition, arguments, earlier)
                             .map(|plan| (plan, given.value.clone())),
-                        None => self.table_function(&given, arguments),
+                        None => self.table_function(&given, arguments, earlier),
                     },
                     None => self.table(&given),
                 };
@@ -199,17 +194,7 @@ impl Binder<'_> {
                 }
                 self.select(terms::star(), &scope, None)?
             }
-            (Relation::Unnest(lists), _) => {
-                let item = |list| SelectItem::ExprWithAlias {
-                    expr: terms::call("unnest".into(), [list]),
-                    alias: "unnest".into(),
-                };
-                let select =
-                    Select { projection: lists.into_iter().map(item).collect(), ..terms::star() };
-                self.select(select, &Scope::empty()?, None).map_err(|error| {
-                    error.help("to unnest a column, put unnest() in the SELECT list")
-                })?
-            }
+            (Relation::Unnest(lists), _) => self.unnested(lists, "unnest", earlier)?,
             (Relation::Pivot(pivot), _) => {
                 let source = self.relation(pivot.source, None)?;
                 self.pivot(&source, pivot.clauses)?

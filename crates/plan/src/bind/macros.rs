@@ -32,8 +32,16 @@ impl Resolver<'_> {
         {
             *term = terms::call(thence_functions::SUMMABLE.into(), [terms::take(term)]);
         }
-        if !self.definitions.has_function(&name) && respelling::over_window(&name, function) {
-            return Ok(());
+        if !self.definitions.has_function(&name) {
+            if respelling::over_window(&name, function) {
+                return Ok(());
+            } else if let Some((name, mut calls)) = respelling::in_parts(&name, function) {
+                if name == "make_array" {
+                    calls.iter_mut().try_for_each(|call| self.call(call))?;
+                }
+                *expr = terms::call(name.into(), calls);
+                return Ok(());
+            }
         }
         let user_macro =
             self.definitions.macros.get(&name).map(|definition| (**definition).clone());
@@ -119,7 +127,14 @@ impl Resolver<'_> {
             error
         })?;
         self.added = inner.added;
+        let has_modifiers = call.filter.is_some()
+            || call.over.is_some()
+            || call.null_treatment.is_some()
+            || list.duplicate_treatment.is_some()
+            || !list.clauses.is_empty();
+        let mut has_aggregate = false;
         let substituted = visit_expressions_mut(&mut body, |term| {
+            has_aggregate |= has_modifiers && pass_modifiers(call, term);
             let Expr::Identifier(used) = term else { return flow(self.count(&terms::null())) };
             if let Some(index) = definition
                 .parameters
@@ -143,31 +158,11 @@ impl Resolver<'_> {
             body_name.span = call.name.span();
         }
 
-        // The call's modifiers, such as FILTER and OVER, go to the aggregate that it expands to.
-        let is_plain =
-            call.filter.is_none() && call.over.is_none() && call.null_treatment.is_none();
-        if is_plain && list.duplicate_treatment.is_none() && list.clauses.is_empty() {
-            return Ok(Expr::Nested(Box::new(body)));
-        }
-        let Expr::Function(Function {
-            args: FunctionArguments::List(body_arguments),
-            filter,
-            over,
-            null_treatment,
-            ..
-        }) = &mut body
-        else {
+        if has_modifiers && !has_aggregate {
             return Err(query_error(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER"))
                 .coded(ErrorCode::UndefinedFunction));
-        };
-        body_arguments.duplicate_treatment =
-            list.duplicate_treatment.or(body_arguments.duplicate_treatment);
-        body_arguments.clauses.extend(list.clauses.iter().cloned());
-        let both = |left, right| Box::new(Expr::BinaryOp { left, op: BinaryOperator::And, right });
-        *filter = filter.take().into_iter().chain(call.filter.clone()).reduce(both);
-        *over = call.over.clone();
-        *null_treatment = call.null_treatment.or(*null_treatment);
-        Ok(body)
+        }
+        Ok(Expr::Nested(Box::new(body)))
     }
 
     /// Counts terms that are being copied in, since copies of copies grow exponentially.
@@ -178,6 +173,36 @@ impl Resolver<'_> {
         });
         counted.continue_value().ok_or_else(too_many_terms)
     }
+}
+
+/// Gives the modifiers of a macro's `call`, such as `FILTER` and `OVER`, to `term` if that is an
+/// aggregate or a window function. Returns whether it is.
+fn pass_modifiers(call: &Function, term: &mut Expr) -> bool {
+    let Expr::Function(Function {
+        name,
+        args: FunctionArguments::List(list),
+        filter,
+        over,
+        null_treatment,
+        ..
+    }) = term
+    else {
+        return false;
+    };
+    let name_text = name.to_string();
+    if !BUILT_IN.aggregate.contains_key(&name_text) && !BUILT_IN.window.contains_key(&name_text) {
+        return false;
+    }
+    *name = ObjectName::from(vec![Ident::with_span(call.name.span(), name_text)]);
+    if let FunctionArguments::List(given) = &call.args {
+        list.duplicate_treatment = given.duplicate_treatment.or(list.duplicate_treatment);
+        list.clauses.extend(given.clauses.iter().cloned());
+    }
+    let both = |left, right| Box::new(Expr::BinaryOp { left, op: BinaryOperator::And, right });
+    *filter = filter.take().into_iter().chain(call.filter.clone()).reduce(both);
+    *over = call.over.clone().or(over.take());
+    *null_treatment = call.null_treatment.or(*null_treatment);
+    true
 }
 
 pub(super) fn too_many_terms() -> Error {

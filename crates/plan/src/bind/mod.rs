@@ -7,15 +7,21 @@
 
 mod arguments;
 mod asof;
+mod asof_kinds;
+mod bound_calls;
+mod calendars;
 mod columns;
 mod days;
 mod declarations;
 mod definitions;
+mod derived_sources;
 mod environment;
 mod expression;
 mod from;
 mod hiding;
 mod internal;
+mod join_subqueries;
+mod later;
 mod layers;
 mod macros;
 mod nodes;
@@ -28,6 +34,7 @@ mod query;
 mod respelling;
 mod scope;
 mod select;
+mod series;
 mod shadowing;
 mod sites;
 mod snapshots;
@@ -48,11 +55,11 @@ use datafusion_expr::LogicalPlan;
 use datafusion_expr::planner::{
     PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning,
 };
-use sqlparser::ast::{Expr, Ident, Query, TableFactor};
+use sqlparser::ast::{Query, TableFactor};
 use sqlparser::tokenizer::Span;
 use thence_error::{ErrorKind, Result, lock};
 use thence_functions::{MapDataFusionError, external};
-use thence_parser::{Quote, ScriptText, terms};
+use thence_parser::{Quote, ScriptText, Statement, terms};
 
 use self::internal::InternalName;
 use self::provider::Provider;
@@ -167,14 +174,8 @@ fn alone<T>(
 }
 
 /// Binds `CREATE SOURCE`.
-pub fn declare(
-    name: &Ident,
-    columns: &[(Ident, sqlparser::ast::DataType)],
-    from: &Expr,
-    options: &[(Ident, Expr)],
-    environment: &BindEnvironment,
-) -> Result<Source> {
-    alone(environment, |binder| binder.declare(name, columns, from, options))
+pub fn declare(statement: &Statement, environment: &BindEnvironment) -> Result<Source> {
+    alone(environment, |binder| binder.declare(statement))
 }
 
 /// Makes a source from a request and its declared times, with no `CREATE SOURCE` statement.
@@ -184,7 +185,9 @@ pub fn settle(
     times: Option<Declared>,
     environment: &BindEnvironment,
 ) -> Result<Source> {
-    alone(environment, |binder| binder.settle(name, request, times))
+    alone(environment, |binder| {
+        binder.settle(Source { times, ..Source::unchanging(name, request) })
+    })
 }
 
 pub fn source(source: &Arc<Source>, environment: &BindEnvironment) -> Result<LogicalPlan> {

@@ -13,6 +13,10 @@ pub fn scan(name: &str, source: Arc<dyn TableSource>) -> Result<LogicalPlan> {
         .map_df_err()
 }
 
+pub(super) fn columns(plan: &LogicalPlan) -> Vec<Expr> {
+    plan.schema().columns().into_iter().map(Expr::Column).collect()
+}
+
 pub(super) fn project(plan: LogicalPlan, columns: Vec<Expr>) -> Result<LogicalPlan> {
     crate::logical::wide::projection(columns, plan.into()).map_df_err()
 }

@@ -8,7 +8,7 @@ use sqlparser::ast::BinaryOperator;
 use thence_error::{ErrorCode, query_error};
 use thence_files::input::fold_name;
 use thence_functions::types::{TIMESTAMP, is_length, is_text, item_of};
-use thence_functions::{BUILT_IN, TIMES, external};
+use thence_functions::{BUILT_IN, TEXT_SLICE, TIMES, external};
 
 use crate::logical::{as_decimal, unify};
 
@@ -150,6 +150,14 @@ impl ExprPlanner for Operators {
                     "array_element",
                     [BUILT_IN.scalar["map_extract"].call(vec![expr, *key]), lit(1i64)],
                 )
+            }
+            GetFieldAccess::ListIndex { key } if is_text(&expr.get_type(schema)?) => {
+                call(TEXT_SLICE, [expr, (*key).clone(), *key])
+            }
+            GetFieldAccess::ListRange { start, stop, stride }
+                if is_text(&expr.get_type(schema)?) && *stride == lit(1i64) =>
+            {
+                call(TEXT_SLICE, [expr, *start, *stop])
             }
             GetFieldAccess::ListIndex { key } => call("array_element", [expr, *key]),
             GetFieldAccess::ListRange { start, stop, stride } => {

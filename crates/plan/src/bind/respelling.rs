@@ -224,3 +224,35 @@ pub(super) fn over_window(name: &str, call: &mut ast::Function) -> bool {
     call.name = vec![ast::Ident::with_span(call.name.span(), renamed)].into();
     true
 }
+
+/// Returns the function and the arguments that a call stands for, if it is `struct_pack(a := x)` or
+/// asks for a list of quantiles.
+pub(super) fn in_parts(name: &str, call: &ast::Function) -> Option<(&'static str, Vec<Expr>)> {
+    let FunctionArguments::List(list) = &call.args else { return None };
+    if name == "struct_pack" {
+        let field = |argument: &ast::FunctionArg| {
+            let ast::FunctionArg::Named { name, arg: ast::FunctionArgExpr::Expr(value), .. } =
+                argument
+            else {
+                return None;
+            };
+            Some([Expr::value(Value::SingleQuotedString(name.value.clone())), value.clone()])
+        };
+        return Some((
+            "named_struct",
+            list.args.iter().map(field).collect::<Option<Vec<_>>>()?.concat(),
+        ));
+    }
+    let ("quantile" | "quantile_cont" | "quantile_disc", [values, shares]) = (name, &list.args[..])
+    else {
+        return None;
+    };
+    let (_, shares) =
+        terms::as_call(terms::plain(shares)?).filter(|(name, _)| name.value == "make_array")?;
+    let one = |share: &ast::FunctionArg| {
+        let args = vec![values.clone(), share.clone()];
+        let args = FunctionArguments::List(ast::FunctionArgumentList { args, ..list.clone() });
+        Expr::Function(ast::Function { args, ..call.clone() })
+    };
+    Some(("make_array", shares.iter().map(one).collect()))
+}

@@ -68,6 +68,13 @@ impl Scope {
         Arc::new(Self { plan, visible, all, by_name })
     }
 
+    /// The type of the column that has exactly this table and name.
+    pub fn type_of(&self, table: &Ident, name: &Ident) -> Option<&arrow::datatypes::DataType> {
+        let mut named = self.by_name[1].get(&fold_name(&name.value))?.iter();
+        let index = named.find(|&&index| self.all[index].is_in(&table.value))?;
+        Some(self.schema().field(*index).data_type())
+    }
+
     /// Returns a scope of one row with no columns.
     pub fn empty() -> Result<Arc<Self>> {
         LogicalPlanBuilder::empty(true).build().map_df_err().map(Self::of)

@@ -18,7 +18,7 @@ use thence_parser::terms;
 use super::declarations::{earliest, time_domain};
 use super::scope::Scope;
 use super::sources::filtered;
-use super::{Binder, days};
+use super::{Binder, days, later};
 use crate::file_table::FileTable;
 use crate::logical::{AsKnown, Site, What, from_inside, reads_outer_rows};
 use crate::source::{self, KnownTimes, TimeDomain, Versions};
@@ -99,15 +99,15 @@ impl Binder<'_> {
         let ends_earlier = if replaces { Some(has_identity) } else { is_deletion.clone() };
         let snapshot = AsKnown {
             input: plan,
-            time: inside,
+            time: inside.clone(),
             usable,
             known,
             identity,
             ends_earlier,
             is_deletion,
         };
-        let plan =
-            Site::plan(snapshot.plan(), What::Snapshot, self.quote(span.union(&time.span())));
+        let plan = later::as_known(snapshot.plan(), declared, clock, &inside)?;
+        let plan = Site::plan(plan, What::Snapshot, self.quote(span.union(&time.span())));
         let is_lateral = earlier.is_some_and(|earlier| {
             at.of_rows.column_refs().into_iter().any(|column| earlier.schema().has_column(column))
         });

@@ -5,38 +5,41 @@ use std::sync::Arc;
 use arrow::datatypes::DataType;
 use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
 use sqlparser::ast;
-use sqlparser::ast::{Ident, Spanned};
-use thence_error::{Error, Result, query_error};
+use sqlparser::ast::Spanned;
+use thence_error::{Error, ErrorKind, Result, query_error};
 use thence_files::input::{Format, fold_name};
 use thence_functions::types::{TIMESTAMP, is_calendar, is_text};
 use thence_functions::{MapDataFusionError, types};
 use thence_join::{Terms, TickWidth, Timing};
-use thence_parser::{Point, terms};
+use thence_parser::{Command, Point, Statement, terms};
 
-use super::Binder;
+use super::derived_sources::computed_times;
+use super::{Binder, later};
 use crate::file_table::Request;
 use crate::logical::{Site, Watermarked, What};
-use crate::source::{Declared, KnownTimes, Source, TimeDomain, column};
+use crate::source::{Declared, Derivation, KnownTimes, LaterColumn, Source, TimeDomain, column};
 
-const OPTIONS: &str =
-    "key, known, event, id, append_only, delay, timezone, deleted, max_diff, static and format";
+const OPTIONS: &str = "key, known, known.COLUMN, event, id, append_only, delay, calendar, timezone, deleted, max_diff, static and format";
 
 impl Binder<'_> {
-    /// Binds `CREATE SOURCE`. `from` is a path or a call of a reader.
-    pub fn declare(
-        &mut self,
-        name: &Ident,
-        columns: &[(Ident, ast::DataType)],
-        from: &ast::Expr,
-        options: &[(Ident, ast::Expr)],
-    ) -> Result<Source> {
+    /// Binds a `CREATE SOURCE` statement.
+    pub fn declare(&mut self, statement: &Statement) -> Result<Source> {
+        let Command::CreateSource { name, columns, from, options, .. } = &statement.command else {
+            unreachable!("the caller has looked")
+        };
+        let from = &**from;
+        let is_query = matches!(from, ast::Expr::Subquery(_));
         let mut request = match (from, terms::as_call(from)) {
             (_, Some((reader, arguments))) => self.reader(reader, arguments.to_vec()),
             (ast::Expr::Value(_), _) => self.text(from.clone()).map(Request::of),
-            _ => Err(query_error("a source is a file")
-                .help("write its path in single quotes, or call read_csv(…)")),
+            _ if is_query && columns.is_empty() => Ok(Request::default()),
+            _ if is_query => Err(query_error("a source that is a query takes no list of columns")
+                .help("name and cast them in the query")),
+            _ => Err(query_error("a source is a file or a query").help(
+                "write a path in single quotes, a call of read_csv(…), or a query in parentheses",
+            )),
         }
-        .map(|request| self.anchored(request))
+        .map(|request| if is_query { request } else { self.anchored(request) })
         .point(from.span())?;
         for (column, data_type) in columns {
             if request
@@ -58,6 +61,12 @@ impl Binder<'_> {
             request.options.format.or(request.is_topic().then_some(Format::Jsonl));
         let mut declared = Declared::default();
         let mut is_static = false;
+        let named = |wanted: &str| {
+            options
+                .iter()
+                .find(|(option, _)| option.value.eq_ignore_ascii_case(wanted))
+                .map(|(_, value)| value)
+        };
         for (index, (option, value)) in options.iter().enumerate() {
             let folded = option.value.to_lowercase();
             let span = option.span.union_opt(&Some(value.span()));
@@ -70,14 +79,24 @@ impl Binder<'_> {
             let mut set = || {
                 match folded.as_str() {
                     "key" => declared.key = self.names(value)?,
-                    "known" => declared.known = self.name(value)?,
-                    "event" => declared.event = Some(self.name(value)?),
+                    "known" => declared.known = self.time_option(value),
+                    "event" => declared.event = Some(self.time_option(value)),
+                    _ if folded.starts_with("known.") => declared.later.push(LaterColumn {
+                        name: option.value["known.".len()..].to_owned(),
+                        known: self.name(value)?,
+                        has_bare_dates: false,
+                    }),
                     "deleted" => declared.deleted = Some(self.name(value)?),
                     "id" => declared.id = self.names(value)?,
                     "append_only" => {
                         declared.is_append_only = self.either(&folded, value, ["false", "true"])?
                     }
-                    "delay" => declared.delay = Some(self.duration(value)?),
+                    "delay" => declared.delay = Some(self.delay(value, named("calendar"))?),
+                    "calendar" if named("delay").is_some() => {}
+                    "calendar" => {
+                        return Err(query_error("a calendar is for a delay in business days")
+                            .help("add one, as in delay = '2bd'"));
+                    }
                     "timezone" => {
                         let zone = self.text(value.clone())?.parse();
                         declared.zone = Some(zone.map_err(|cause| {
@@ -86,7 +105,7 @@ impl Binder<'_> {
                     }
                     "max_diff" => declared.max_diff = Some(self.duration(value)?),
                     "static" => is_static = self.either(&folded, value, ["false", "true"])?,
-                    "format" => {
+                    "format" if !is_query => {
                         let format = Format::of_name(&format!(".{}", self.name(value)?));
                         request.options.format = Some(format.ok_or_else(|| {
                             query_error("format is csv, tsv, json, parquet, arrow or xlsx")
@@ -130,6 +149,7 @@ impl Binder<'_> {
             || event.is_some()
             || declared.withdraws()
             || declared.is_append_only
+            || !declared.later.is_empty()
             || delay.is_some()
             || zone.is_some()
             || max_diff.is_some();
@@ -144,10 +164,35 @@ impl Binder<'_> {
                 .point(name.span));
         }
         request.options.expected.clone_from(&declared.key);
-        let source = self
-            .settle(&name.value, Request { is_static, ..request }, has_times.then_some(declared))
-            .point(name.span)?;
-        Ok(Source { is_undeclared: !is_static && !has_times, ..source })
+        let query = is_query.then(|| (statement.sql(), statement.text.folder.clone()));
+        let source = Source {
+            name: name.value.clone(),
+            request: Request { is_static, ..request },
+            times: has_times.then_some(declared),
+            is_undeclared: !is_static && !has_times,
+            derivation: Derivation { query, columns: Vec::new() },
+        };
+        match self.settle(source.clone()) {
+            Err(error) if error.kind == ErrorKind::Column => {
+                self.with_computed_times(source).ok_or(error).and_then(|source| self.settle(source))
+            }
+            settled => settled,
+        }
+        .point(name.span)
+    }
+
+    /// Returns the text of `known` or `event`, which is a column's name or an expression.
+    fn time_option(&mut self, value: &ast::Expr) -> String {
+        self.name(value).unwrap_or_else(|_| value.to_string())
+    }
+
+    /// Takes the times that name no column for expressions. Returns `None` if none is one.
+    fn with_computed_times(&mut self, mut source: Source) -> Option<Source> {
+        let rows = self.source_rows(&source).ok()?;
+        let names: Vec<String> =
+            rows.schema().fields().iter().map(|field| field.name().clone()).collect();
+        source.derivation.columns = computed_times(source.times.as_mut()?, &names);
+        (!source.derivation.columns.is_empty()).then_some(source)
     }
 
     /// Whether an option's value is the second of its two `choices`. Fails if it is neither.
@@ -178,38 +223,33 @@ impl Binder<'_> {
     }
 
     /// Checks a declaration against its file, and spells its columns as the file does.
-    pub fn settle(
-        &mut self,
-        name: &str,
-        mut request: Request,
-        mut times: Option<Declared>,
-    ) -> Result<Source> {
-        if let Some(Declared { known, event, deleted, id, zone, .. }) = &times {
-            request
-                .options
-                .expected
-                .extend([known].into_iter().chain(event).chain(deleted).chain(id).cloned());
-            request.known = Some(known.clone());
-            request.zone = *zone;
+    pub fn settle(&mut self, mut source: Source) -> Result<Source> {
+        if let Some(Declared { known, event, deleted, id, zone, .. }) = &source.times {
+            let is_stored = |name: &&String| {
+                source.derivation.columns.iter().all(|(computed, _)| computed != *name)
+            };
+            let named = [known].into_iter().chain(event).chain(deleted).chain(id);
+            source.request.options.expected.extend(named.filter(is_stored).cloned());
+            source.request.known = Some(known).filter(is_stored).cloned();
+            source.request.zone = *zone;
         }
-        let plan = self.scan_file(request.clone())?.0;
-        let in_file = |error: Error| {
-            error.in_file(
-                request
-                    .path
-                    .split('?')
-                    .next()
-                    .filter(|_| request.is_topic())
-                    .unwrap_or(&request.path),
-            )
+        let plan = self.source_rows(&source)?;
+        let Source { request, times, .. } = &mut source;
+        let in_file = |error: Error| match request.path.split('?').next() {
+            _ if request.path.is_empty() => error,
+            Some(topic) if request.is_topic() => error.in_file(topic),
+            _ => error.in_file(&request.path),
         };
         for name in &request.options.expected {
             column(&plan, name).map_err(in_file)?;
         }
-        if let Some(declared) = &mut times {
-            let Declared { key, known, event, deleted, id, .. } = declared;
-            for name in key.iter_mut().chain([known]).chain(event).chain(deleted).chain(id) {
-                *name = column(&plan, name)?.0.qualified_name().1;
+        if let Some(declared) = times {
+            let Declared { key, known, event, deleted, id, later, .. } = declared;
+            let later = later.iter_mut().flat_map(|later| [&mut later.name, &mut later.known]);
+            for name in
+                key.iter_mut().chain([known]).chain(event).chain(deleted).chain(id).chain(later)
+            {
+                *name = column(&plan, name).map_err(in_file)?.0.qualified_name().1;
             }
             check_types(&plan, declared)?;
         }
@@ -218,7 +258,6 @@ impl Binder<'_> {
             request.topic.deleted.clone_from(&declared.deleted);
             request.topic.event.clone_from(&declared.event);
         }
-        let source = Source { name: name.to_owned(), request, times, is_undeclared: false };
         source.watermark(&plan).map(|_| source)
     }
 
@@ -228,7 +267,13 @@ impl Binder<'_> {
         source: &Arc<Source>,
         span: sqlparser::tokenizer::Span,
     ) -> Result<LogicalPlan> {
-        let mut plan = self.scan_file(source.request.clone())?.0;
+        let mut plan = self.source_rows(source)?;
+        let mut source = source.clone();
+        if !source.derivation.is_none()
+            || source.times.iter().any(|declared| !declared.later.is_empty())
+        {
+            plan = Arc::make_mut(&mut source).watch_dates(plan)?;
+        }
         if let Some(declared) = &source.times {
             let (known, _) = column(&plan, &declared.known)?;
             check_types(&plan, declared)?;
@@ -236,6 +281,7 @@ impl Binder<'_> {
                 let usable =
                     declared.usable(known, &KnownTimes::of(&plan, declared), &cut.clock)?;
                 plan = filtered(plan, usable.lt_eq(lit(cut.time.clone())))?;
+                plan = later::as_known(plan, declared, &cut.clock, &lit(cut.time.clone()))?;
             }
         }
         let environment = &self.state.environment;
@@ -249,7 +295,7 @@ impl Binder<'_> {
         let what = if source.is_undeclared {
             What::File(source.name.clone())
         } else {
-            What::Source(source.clone())
+            What::Source(source)
         };
         Ok(Site::plan(plan, what, self.quote(span)))
     }
@@ -284,6 +330,7 @@ pub fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
             "name a column of dates, timestamps or numbers",
         );
     }
+    later::check(plan, declared)?;
     if let Some(name) = &declared.event {
         let event = column(plan, name)?.1;
         if !is_time(&event) && !is_text(&event) {
@@ -310,7 +357,8 @@ pub fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
         TimeDomain::new(if known == DataType::Date32 { TIMESTAMP } else { known.clone() }, None);
     let terms =
         Terms { wait: declared.wait(&KnownTimes::new(known.clone()), &at), ..Terms::default() };
-    let has_units = matches!(declared.delay, Some(thence_kernels::Span::Calendar { .. }));
+    let has_units =
+        declared.delay.is_some_and(|delay| !matches!(delay, thence_kernels::Span::Number(_)));
     if known.is_numeric() && (has_units || declared.zone.is_some()) {
         let help = format!(
             "if they are dates, read them so: FROM read_csv(…, types => {{'{}': 'DATE'}})",

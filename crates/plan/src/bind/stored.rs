@@ -37,17 +37,16 @@ impl Binder<'_> {
                 Request { table: Some(entry.folder.clone()), ..Request::of(entry.name.clone()) };
             let times = shape.declared();
             return Ok(Some(Arc::new(Source {
-                name: entry.name.clone(),
-                request,
                 is_undeclared: times.is_none() && !shape.layout.settings.is_static,
                 times,
+                ..Source::unchanging(&entry.name, request)
             })));
         };
-        let Command::CreateSource { name, columns, from, options, .. } = &statement.command else {
+        let Command::CreateSource { name, .. } = &statement.command else {
             return Ok(None);
         };
         let outer = std::mem::replace(&mut *lock(&state.text), statement.text.clone());
-        let source = self.declare(name, columns, from, options);
+        let source = self.declare(statement);
         *lock(&state.text) = outer;
         source.map(|source| Some(Arc::new(source))).map_err(|mut error| {
             // The source's statement may have a password in it, so the error does not quote it.

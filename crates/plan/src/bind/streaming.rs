@@ -109,7 +109,9 @@ impl Binder<'_> {
         match (source, terms::as_call(source)) {
             (ast::Expr::Subquery(query), _) => self.subquery((**query).clone()),
             (ast::Expr::Identifier(name), _) => Ok(self.table(name)?.0),
-            (_, Some((name, arguments))) => Ok(self.table_function(name, arguments.to_vec())?.0),
+            (_, Some((name, arguments))) => {
+                Ok(self.table_function(name, arguments.to_vec(), None)?.0)
+            }
             (ast::Expr::Value(_), _) => {
                 let path = self.text(source.clone())?;
                 Ok(self.table(&Ident::with_quote_and_span('\'', source.span(), path))?.0)
@@ -169,7 +171,7 @@ impl Binder<'_> {
                             .filter(|&whole| number.decimals() == 0 && whole <= i64::MAX.into())
                             .map(|whole| (0, i128::from(sign) * whole)),
                     ),
-                    Err(_) => (false, None),
+                    Ok(Span::BusinessDays(..)) | Err(_) => (false, None),
                 }
             }
         };

@@ -15,17 +15,18 @@ use thence_files::text::Decimal;
 use thence_parser::limits::NESTING;
 use thence_parser::{Point, Quote, did_you_mean, terms};
 use thence_runtime::quantities::parse_lines;
+use thence_store::Object;
 
-use super::arguments::{TableArgument, split};
+use super::arguments::split;
 use super::from::with_columns;
 use super::nodes::{project, scan};
 use super::provider::Provider;
 use super::scope::Scope;
 use super::{Binder, BinderState};
-use crate::definitions::Definitions;
+use crate::definitions::{Definitions, View};
 use crate::file_table::Request;
 use crate::logical;
-use crate::logical::{Series, Site, What};
+use crate::logical::{Site, What};
 use crate::placement::Placement;
 
 impl Binder<'_> {
@@ -44,7 +45,10 @@ impl Binder<'_> {
                 return Ok((named, name.value.clone()));
             }
             if views.contains_key(&folded) {
-                return Ok((self.view(&folded)?, name.value.clone()));
+                return Ok((
+                    self.defined_rows(Object::View, &folded, &views[&folded])?,
+                    name.value.clone(),
+                ));
             }
             if let Some(source) = sources.get(&folded) {
                 return Ok((self.source(source, name.span)?, name.value.clone()));
@@ -80,17 +84,17 @@ impl Binder<'_> {
         self.file(Request::of(name.value.clone()), name.span)
     }
 
-    /// Plans a view, which sees nothing of the query that uses it.
-    fn view(&mut self, name: &str) -> Result<LogicalPlan> {
-        let BinderState { environment, views, scopes, text, .. } = &**self.state;
+    /// Plans the query of a view or a source, which sees nothing of the query that uses it.
+    pub fn defined_rows(&mut self, object: Object, name: &str, view: &View) -> Result<LogicalPlan> {
+        let BinderState { views, scopes, text, .. } = &**self.state;
+        let kind = object.name();
         let open = lock(views).clone();
         if open.len() >= NESTING || open.iter().any(|open| open == name) {
             let message = format!(
-                "the view {name} uses itself, or views are nested more than {NESTING} deep"
+                "the {kind} {name} uses itself, or views are nested more than {NESTING} deep"
             );
             return Err(Error::new(ErrorKind::Limit, message).help("give each step its own name"));
         }
-        let view = &environment.definitions.views[name];
         lock(views).push(name.to_owned());
         let outer = std::mem::take(&mut *lock(scopes));
         let outer_text = std::mem::replace(&mut *lock(text), view.text.clone());
@@ -101,7 +105,7 @@ impl Binder<'_> {
         plan.and_then(|plan| with_columns(plan, view.columns.clone())).map_err(|mut error| {
             // The view's text may be that of an earlier script.
             if error.place.excerpt.take().is_some() && error.kind != ErrorKind::Limit {
-                error.message = message!("in the view {}: {}", name, error.message);
+                error.message = message!("in the {} {}: {}", kind, name, error.message);
             }
             error
         })
@@ -157,11 +161,11 @@ impl Binder<'_> {
         &mut self,
         name: &Ident,
         arguments: Vec<FunctionArg>,
+        earlier: Option<&Arc<Scope>>,
     ) -> Result<(LogicalPlan, String)> {
         let folded = name.value.to_lowercase();
         if matches!(folded.as_str(), "range" | "generate_series") {
-            let arguments = arguments.into_iter().map(split).collect::<Result<_>>()?;
-            return Ok((scan(&folded, Arc::new(self.series(arguments, &folded)?))?, folded));
+            return Ok((self.series(&folded, arguments, earlier)?, folded));
         }
         if let Some((function, parameters)) =
             super::streaming::FUNCTIONS.into_iter().find(|(function, _)| *function == folded)
@@ -259,33 +263,6 @@ impl Binder<'_> {
     fn named_type(&mut self, name: ast::Expr) -> Result<DataType> {
         let span = name.span();
         super::named_type(&self.text(name)?, &self.state.environment).point(span)
-    }
-
-    fn series(&mut self, arguments: Vec<TableArgument>, function: &str) -> Result<Series> {
-        let usage = || {
-            query_error("this takes whole numbers: (end), (start, end) or (start, end, step)")
-                .coded(ErrorCode::UndefinedFunction)
-        };
-        let mut bounds = [Some(0), None, Some(1)];
-        let first = usize::from(arguments.len() == 1);
-        for (index, (name, value)) in arguments.into_iter().enumerate() {
-            let named = |name: Ident| {
-                ["start", "end", "step"]
-                    .iter()
-                    .position(|parameter| name.value.eq_ignore_ascii_case(parameter))
-            };
-            let bound =
-                name.map_or(Some(first + index), named).and_then(|index| bounds.get_mut(index));
-            *bound.ok_or_else(usage)? =
-                Some(self.text(value)?.parse::<i64>().map_err(|_| usage())?);
-        }
-        let [Some(start), Some(end), Some(step @ (..=-1 | 1..))] = bounds else {
-            return Err(usage());
-        };
-        let length = (i128::from(end) - i128::from(start)) * i128::from(step.signum())
-            + i128::from(function != "range");
-        let rows = (length.max(0) as u128).div_ceil(step.unsigned_abs().into());
-        Ok(Series { start, step, rows: u64::try_from(rows).map_err(|_| usage())? })
     }
 }
 

@@ -4,13 +4,15 @@ use std::cmp::Ordering;
 use std::fmt;
 
 use datafusion_common::DFSchemaRef;
+use datafusion_common::tree_node::Transformed;
 use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, UserDefinedLogicalNodeCore};
 use thence_error::Result;
 use thence_functions::MapDataFusionError;
 use thence_join::Terms;
 use thence_kernels::Direction;
 
-use super::{behind_barrier, by_side, side_by_side};
+use super::names::{columns, named_as};
+use super::{behind_barrier, by_side, extension, side_by_side};
 
 /// An as-of join, which matches each left row with at most one right row by their keys and times.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -29,8 +31,17 @@ pub struct AsOf {
     /// The condition that a left row and a candidate must meet together.
     pub condition: Option<Expr>,
     pub deletions: Option<Deletions>,
+    /// The right columns that the join does not give as they are. An optimized plan has none.
+    pub masks: Vec<Mask>,
     pub terms: Terms,
     pub is_inner: bool,
+}
+
+/// A right column, and what stands in its place: its value if that was known by the left row's time.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Mask {
+    pub column: Expr,
+    pub value: Expr,
 }
 
 /// The right rows that withdraw earlier ones.
@@ -86,7 +97,31 @@ impl AsOf {
             .deletions
             .iter_mut()
             .flat_map(|deletions| [&mut deletions.test].into_iter().chain(&mut deletions.subject));
-        keys.chain(times).chain(&mut self.gate).chain(&mut self.condition).chain(deletions)
+        let masks = self.masks.iter_mut().flat_map(|mask| [&mut mask.column, &mut mask.value]);
+        keys.chain(times)
+            .chain(&mut self.gate)
+            .chain(&mut self.condition)
+            .chain(deletions)
+            .chain(masks)
+    }
+
+    /// Moves the masks of each join in `plan` to a projection above it.
+    pub(super) fn lower_masks(plan: LogicalPlan) -> datafusion_common::Result<LogicalPlan> {
+        let lower = |node: LogicalPlan| {
+            let Some(join) = extension::<Self>(&node).filter(|join| !join.masks.is_empty()) else {
+                return Ok(Transformed::no(node));
+            };
+            let value = |column: Expr| {
+                join.masks
+                    .iter()
+                    .find(|mask| mask.column == column)
+                    .map_or(column, |mask| mask.value.clone())
+            };
+            let values = named_as(&join.schema, columns(&join.schema).map(value));
+            let unmasked = behind_barrier(Self { masks: Vec::new(), ..join.clone() });
+            super::wide::projection(values, unmasked.into()).map(Transformed::yes)
+        };
+        Ok(plan.transform_up_with_subqueries(lower)?.data)
     }
 }
 

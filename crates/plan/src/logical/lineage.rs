@@ -60,6 +60,8 @@ impl Lineage {
     fn trace(&mut self, plan: &LogicalPlan) -> Origins {
         let mut inputs: Vec<Origins> = match plan {
             LogicalPlan::Subquery(subquery) => vec![self.trace(&subquery.subquery)],
+            // A source hides those that its query reads.
+            _ if super::provenance::declared_source(plan).is_some() => Vec::new(),
             _ => plan.inputs().into_iter().map(|input| self.trace(input)).collect(),
         };
         let picked = |exprs: &[Expr], schema: &DFSchema| -> Origins {

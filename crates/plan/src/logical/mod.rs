@@ -11,6 +11,7 @@ mod corrections;
 mod dependent;
 mod derived;
 mod frames;
+mod join_order;
 mod lineage;
 mod membership;
 mod names;
@@ -49,13 +50,14 @@ use thence_error::Result;
 use thence_functions::{MapDataFusionError, OPTIONS, types};
 
 pub use self::as_known::AsKnown;
-pub use self::asof::{AsOf, Deletions, KeyPair, key_exprs};
+pub use self::asof::{AsOf, Deletions, KeyPair, Mask, key_exprs};
 pub use self::carrying::{carrying, named};
 pub(crate) use self::coercion::{as_decimal, coerce_term, unify, unify_values};
 pub use self::conditions::{Comparison, Conditions, RangeBound, SidesRead};
 pub(crate) use self::dependent::{from_inside, reads_outer_rows};
 pub use self::dependent::{groups_shared_rows, is_lateral};
 pub use self::lineage::{Lineage, Origin};
+pub(crate) use self::names::named_as;
 pub use self::positional::Positional;
 pub use self::range_join::{Method, RangeJoin, RangeOutput, RowLimit};
 pub(crate) use self::roles::{Needed, Roles};
@@ -71,8 +73,10 @@ pub use crate::source::KnownTimes;
 pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
     let names = &names::Names::default();
     let plan = Site::strip(plan)
+        .and_then(AsOf::lower_masks)
         .and_then(|plan| AsKnown::lower(plan, names))
         .and_then(derived::use_stored)
+        .and_then(|plan| join_order::avoid_cross_products(plan, names))
         .and_then(|plan| dependent::sweep_ranges(plan, names))
         .map_df_err()?;
     if !dependent::has_correlation(&plan) {
@@ -155,7 +159,7 @@ pub fn extension<T: 'static>(plan: &LogicalPlan) -> Option<&T> {
 }
 
 /// Returns a left time as the query has it, before a stored day was put back at its start.
-fn as_written(time: &Expr) -> &Expr {
+pub fn as_written(time: &Expr) -> &Expr {
     match time {
         Expr::ScalarFunction(call) if call.name() == DAY_START => &call.args[0],
         time => time,

@@ -32,7 +32,7 @@ pub(super) fn columns(schema: &DFSchema) -> impl Iterator<Item = Expr> + use<> {
 }
 
 /// Gives each of `exprs` the name of the column of `schema` in its position.
-pub(super) fn named_as(schema: &DFSchema, exprs: impl IntoIterator<Item = Expr>) -> Vec<Expr> {
+pub(crate) fn named_as(schema: &DFSchema, exprs: impl IntoIterator<Item = Expr>) -> Vec<Expr> {
     let with_fields = exprs.into_iter().zip(schema.iter());
     with_fields
         .map(|(expr, (table, field))| expr.unalias().alias_qualified(table.cloned(), field.name()))

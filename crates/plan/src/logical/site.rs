@@ -52,7 +52,7 @@ impl Site {
         super::extension(plan)
     }
 
-    pub(super) fn strip(plan: LogicalPlan) -> datafusion_common::Result<LogicalPlan> {
+    pub(crate) fn strip(plan: LogicalPlan) -> datafusion_common::Result<LogicalPlan> {
         let bare = |plan: LogicalPlan| {
             Ok(Self::of(&plan)
                 .map(|site| Transformed::yes(site.input.clone()))

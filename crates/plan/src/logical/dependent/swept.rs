@@ -117,6 +117,7 @@ pub(super) fn as_of(
         ..Terms::default()
     };
     let join = AsOf {
+        masks: Vec::new(),
         schema: inputs[0].schema().clone(),
         inputs,
         keys,
