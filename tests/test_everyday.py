@@ -1,4 +1,4 @@
-"""The forms of `everyday.sql`, each against DuckDB. A form may be refused, but never answered wrongly."""
+"""The forms of `everyday.sql`, against DuckDB. A few may be refused, and none may be wrong."""
 
 import datetime
 import decimal
@@ -12,9 +12,9 @@ import thence
 
 LINES = Path(__file__).with_name("everyday.sql").read_text().splitlines()
 FORMS = [line for line in LINES if line and not line.startswith("--")]
-STATEMENTS = "SELECT FROM WITH VALUES PIVOT UNPIVOT CREATE SET COPY".split()
+STATEMENTS = ["SELECT", "FROM", "WITH", "VALUES", "PIVOT", "UNPIVOT", "CREATE", "SET", "COPY"]
 ROWS = """k,x,y,day,ts,name,doc
-a,1,1.5,2024-01-31,2024-01-31 09:31:05.25,Acme Inc,"{""a"": 1, ""b"": {""c"": ""d""}, ""list"": [1, 2]}"
+a,1,1.5,2024-01-31,2024-01-31 09:31:05.25,Acme Inc,"{""a"":1,""b"":{""c"":""d""},""list"":[1,2]}"
 a,4,,2024-02-29,2024-02-29 16:00:00,Bolt Co,"{""a"": null, ""list"": []}"
 a,9,-2.25,2024-05-01,2024-05-01 00:00:01,Core Labs,{}
 b,2,7.5,2023-12-31,2023-12-31 23:59:59,Acme Inc,"{""a"": 3, ""b"": [4]}"
@@ -26,19 +26,17 @@ b,5,12,2024-07-04,2024-07-04 10:15:00,Echo co,
 def plain(value):
     """A value without the differences of type that the manual lists."""
     if isinstance(value, float | decimal.Decimal | int) and not isinstance(value, bool):
-        return f"{float(value) + 0.0:.10g}"
+        return f"{round(float(value), 12) + 0.0:.10g}"
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
+    if isinstance(value, pa.MonthDayNano):
+        days = 30 * value.months + value.days
+        return str(datetime.timedelta(days, microseconds=value.nanoseconds // 1000))
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, dict):
         return {name: plain(item) for name, item in value.items()}
     return str(value)
-
-
-def rows(table):
-    columns = [plain(column.to_pylist()) for column in pa.table(table).columns]
-    return sorted(json.dumps(row) for row in zip(*columns, strict=True))
 
 
 def answer(form, engine, folder, monkeypatch):
@@ -47,7 +45,13 @@ def answer(form, engine, folder, monkeypatch):
     Path("t.csv").write_text(ROWS)
     Path("u.csv").write_text("\n".join(ROWS.splitlines()[:3]))
     script = form if form.split()[0] in STATEMENTS else f"SELECT {form} FROM 't.csv'"
-    return rows(engine.connect().sql(script))
+    result = engine.connect().sql(script)
+    rows = (
+        result.fetchall()
+        if engine is duckdb
+        else zip(*pa.table(result).to_pydict().values(), strict=True)
+    )
+    return sorted(json.dumps(plain(row)) for row in rows)
 
 
 def test_nineteen_forms_in_twenty_work_and_the_rest_are_refused(tmp_path, monkeypatch):

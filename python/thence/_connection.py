@@ -232,7 +232,7 @@ class Connection:
 
     def _execute(self, statement: _native.Statement) -> _native.Rows | None:
         with progress(self._quiet) as watch:
-            if statement.defines or statement.begins:
+            if statement.may_change_session or statement.begins:
                 with self._lock:
                     executed = self._engine.execute(statement, watch)
                     self._open = executed["engine"]

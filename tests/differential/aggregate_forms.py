@@ -35,7 +35,16 @@ AGGREGATES = [
     ("<min|max>_k({bigint}, 2)", "<0>({0}, 2)"),
     "<first|last|list>({small} ORDER BY {flat} <ASC|DESC>, i)",
     "<sum|count|min|median>({small}) FILTER (WHERE {boolean})",
-    ("approx_distinct({small})", "count(DISTINCT {0})"),
+    ("approx_<distinct|count_distinct>({small})", "count(DISTINCT {0})"),
+    "<product|kurtosis|kurtosis_pop|sem|favg|fsum|kahan_sum|sumkahan>({modest}::DOUBLE)",
+    "mad({modest}::DOUBLE)",
+    "<geomean|geometric_mean>({count})",
+    "<quantile|quantile_disc>({small}, <0|0.3|0.5|1>)",
+    "<argmax|argmin>({text}, {small})",
+    "arbitrary({text})",
+    "countif({boolean})",
+    "<group_concat|listagg>({text}<|, '; '>)",
+    "<wavg|weighted_avg>({small}, {count})",
 ]
 
 # Each row of a group has a bit of its own, so the sum tells which rows are in the frame.
@@ -74,7 +83,7 @@ WINDOWS = [
     f"<list|first_value|last_value>({{small}}) {BY_GROUP} i ROWS {AROUND} {EXCLUDED})",
     f"fill({{modest}}::DOUBLE) {BY_GROUP} i * i)",
     "count(*) OVER (PARTITION BY g, {any})",
-    f"<rank|dense_rank|percent_rank|cume_dist>() {BY_GROUP} {{any}} <ASC|DESC>)",
+    f"<rank|dense_rank|rank_dense|percent_rank|cume_dist>() {BY_GROUP} {{any}} <ASC|DESC>)",
     f"rank() {BY_GROUP} {{small}}) - row_number() {BY_GROUP} i DESC)",
     f"ntile(<1|3|10>) {BY_GROUP} {{small}}, i)",
     f"<lag|lead>({{any}}) {BY_GROUP} i)",

@@ -39,9 +39,12 @@ def is_near_zero(ours, theirs):
     return ours == 0 and isinstance(theirs, float) and abs(theirs) < 1e-12
 
 
-def within_a_millisecond(ours, theirs):
-    pairs = zip(leaves(ours), leaves(theirs), strict=True)
-    return all(our == their or abs(our - their) < 1_000_000 for our, their in pairs)
+def within(nanos):
+    def is_near(ours, theirs):
+        pairs = zip(leaves(ours), leaves(theirs), strict=True)
+        return all(our == their or abs(our - their) < nanos for our, their in pairs)
+
+    return is_near
 
 
 def is_for_its_types(answer):
@@ -70,6 +73,7 @@ EXTENSIONS = [
     r"^\+|^date [-+] u?bigint|^u?bigint \+ date|^date_add\(date, u?bigint|nanos",
     r"^(sum|avg|gcd|lcm|make_date|make_time|flatten|to_timestamp)\(|'week'",
     r"^(round|trunc)\(decimal",
+    r"^(geomean|geometric_mean|wavg|weighted_avg)\(",
     r"^(chr|octet_length|isinf|isfinite|epoch_us|epoch_ns|count_if|week)\(",
     r"ubigint|- time$|, time\)",
     # A value is taken as its text, or text as a value.
@@ -85,7 +89,8 @@ DIFFERENCES = {
         "|".join(EXTENSIONS), answers=lambda _, theirs: is_for_its_types(theirs)
     ),
     "or its range": Allowed(
-        r" (//|\*) |AS (TIME|BLOB|TIMESTAMP_NS)\)|^(epoch_ms|skewness)\(",
+        r" (//|\*) |AS (TIME|BLOB|TIMESTAMP_NS)\)|^(epoch_ms|skewness)\("
+        r"|nanos AS TIMESTAMP_S|nanos [=<] |[=<] nanos",
         answers=lambda _, theirs: isinstance(theirs, Refused),
     ),
     "a backslash escapes": Allowed("LIKE text$", lambda value: "\\" in str(value)),
@@ -100,9 +105,14 @@ DIFFERENCES = {
     "NaN has no sign": Allowed(answers=lambda _, theirs: "-nan" in str(theirs)),
     "no infinite times": INFINITE_TIME,
     "are missing in a cast": Allowed(
-        "CAST|::", lambda value: value in ("", "nan"), lambda ours, _: ours is None
+        "CAST|::|[=<] text|text [=<]",
+        lambda value: value in ("", "nan"),
+        lambda ours, _: ours is None,
     ),
     "keeps its instant": Allowed("AS TIMESTAMP", lambda value: "+02" in str(value)),
+    "has no place in a `TIME`": Allowed(
+        r"TRY_CAST.* AS TIME\)", lambda value: "+02" in str(value), lambda ours, _: ours is None
+    ),
     "rounds down": Allowed(
         "AS TIMESTAMP_M?S|epoch_ms",
         lambda value: getattr(value, "microsecond", 0) or ":00.5" in str(value),
@@ -138,7 +148,12 @@ DIFFERENCES = {
     ),
     "are exact until": Allowed("^(covar|corr|regr|skewness)", answers=is_near_zero),
     "A quantile of decimals": Allowed(r"quantile_cont\(decimal"),
-    "mean of elapsed times": Allowed(r"avg\(elapsed", answers=within_a_millisecond),
+    "mean of elapsed times": Allowed(r"avg\(elapsed", answers=within(1_000_000)),
+    "a quantile of timestamps is rounded": Allowed(
+        r"^(avg|mean|median|quantile_cont)\((nanos|timestamp|zoned|utc|date)",
+        answers=within(100_000),
+    ),
+    "A fraction of an interval": Allowed(r"^interval [*/] |\* interval", answers=within(10**8)),
     "beside an infinity": Allowed(
         "median|quantile", is_wild, lambda _, theirs: any(map(is_nan, leaves(theirs)))
     ),

@@ -95,6 +95,12 @@ OPERATORS = [
     "{time} <+|-> {interval}",
     "{length} <+|-> {length}",
     "{length} * {small}",
+    "{interval} <*|/> <0.5|-2.25|7.0>",
+    "{interval} / {count}",
+    "{any} <ISNULL|NOTNULL>",
+    "{text} ^@ {needle}",
+    "{text}[{small}:{small}]",
+    "{list}[<:2|2:|-2:>]",
     "{stamp} AT TIME ZONE '<UTC|Asia/Kolkata|America/New_York|America/Vancouver>'",
     "INTERVAL ({small}) <YEAR|MONTH|WEEK|DAY|HOUR|MINUTE|SECOND>",
 ]
@@ -115,6 +121,8 @@ CONDITIONALS = [
     "<coalesce|greatest|least>({moment}, {moment})",
     "<coalesce|greatest|least>({length}, {length})",
     "if({boolean}, {text}, {text})",
+    "try(10 // {small} + ln({small}) * 0 + 1)",
+    "try(coalesce(({text} || '1')::INTEGER, 0))",
     ("nvl({flat}, {same})", "coalesce({0}, {1})"),
     ("nvl2({text}, {bigint}, {bigint})", "if({0} IS NULL, {2}, {1})"),
 ]
@@ -129,6 +137,10 @@ MATHEMATICS = [
     "<gcd|lcm>({bigint}, {bigint})",
     "factorial({small}::INTEGER)",
     "pi()",
+    "<ceiling|even>({modest}::DOUBLE)",
+    "round_even({modest}::DOUBLE, <0|1>)",
+    "<fdiv|fmod|divide>({small}, {count})",
+    "xor({small}, {small})",
     ("signum({number})", "if(isnan({0}), 'nan'::DOUBLE, sign({0}))"),
     ("iszero({number})", "{0} = 0"),
     ("nanvl({double}, {double})", "if(isnan({0}), {1}, {0})"),
@@ -154,6 +166,14 @@ TEXT = [
     "concat({text}, {flat})",
     "concat_ws({needle}, {text}, {flat})",
     "levenshtein({text}, {text})",
+    "<lcase|ucase|strlen|unicode>({text})",
+    "<prefix|suffix|split|str_split>({text}, {needle})",
+    "regexp_full_match({text}, {regex})",
+    "<regexp_extract_all|regexp_split_to_array>({text}, '<b+|[ ,]>')",
+    "printf('<%d|%5d|%-5d!|%05d|%+d|%x>', {count})",
+    "printf('<%f|%.2f|%8.1f|%e>', {modest}::DOUBLE)",
+    "format('<{}|a{}b>', {text})",
+    ("hash({text}) = hash({text})", "{0} IS NOT DISTINCT FROM {1}"),
     "chr({integer})",
     "to_hex({whole})",
     "octet_length({blob})",
@@ -195,6 +215,13 @@ TIMES = [
     "<year|month|day|hour|minute|second|epoch>({length})",
     "<epoch|epoch_ms|epoch_us|epoch_ns|dayname|monthname|last_day>({moment})",
     "epoch_ms({epoch})",
+    "<century|decade|dayofmonth|isoyear|weekday|weekofyear|yearweek|julian>({local})",
+    "<millisecond|microsecond>({timestamp})",
+    "age({timestamp}, {timestamp})",
+    f"date_sub('{PARTS}', {{timestamp}}, {{timestamp}})",
+    "date_sub('<day|month>', {date}, {date})",
+    "make_timestamp(2024, 2, {count}, 3, {count}, 5.25)",
+    "<to_weeks|to_quarters|to_years|to_milliseconds|to_microseconds>({small}::INTEGER)",
     f"<date_trunc|datetrunc>('{PARTS}', {{moment}})",
     f"<date_diff|datediff>('{PARTS}', {{moment}}, {{same}})",
     "date_diff('<day|hour>', {moment}, {moment})",
@@ -303,6 +330,10 @@ NESTED = [
     (f"{EITHER}_normalize({{vector}})", strict(lambda a: [x / abs(complex(*a)) for x in a])),
     ("<list_zip|arrays_zip>({integers}, {texts})", "list_zip({0}, {1})"),
     "flatten({lists})",
+    "<list_last|list_unique>({list})",
+    "list_reverse_sort({integers})",
+    "<list_dot_product|list_cosine_similarity>({vector}, {vector})",
+    "struct_extract({struct}, 'a')",
     "<range|generate_series>({small}<|, 3|, -4, -2>)",
     "<range|generate_series>({timestamp}, TIMESTAMP '1970-03-31', INTERVAL '-600 months')",
     (
@@ -323,4 +354,16 @@ NESTED = [
     "<map_extract|element_at>({map}, {needle})",
 ]
 
-FORMS = OPERATORS + CASTS + CONDITIONALS + MATHEMATICS + TEXT + TIMES + NESTED
+DOCUMENT = (
+    """'{ "a": [1, 2.5, "x y", null, {"b": true}], "c d": -3, "e": "\\u00e9\\"", "0": {} }'"""
+)
+PATHS = '<a|c d|0|e|z|$|$.a[1]|$.a[#-1].b|$.a[3]|$.a[9]|$."c d"|$.e.f|/a/2|/a/4/b>'
+JSON = [
+    f"<json_extract_string|json_exists|json_type|json_keys>({DOCUMENT}, '{PATHS}')",
+    f"json_array_length({DOCUMENT}, '{PATHS}')",
+    f"json_extract({DOCUMENT}, '<a|$.a[4]|$.a[3]|z>')::VARCHAR",
+    f"({DOCUMENT} -> 'a' ->> {{count}})",
+    "json_valid({text})",
+]
+
+FORMS = OPERATORS + CASTS + CONDITIONALS + MATHEMATICS + TEXT + TIMES + NESTED + JSON

@@ -54,6 +54,7 @@ def test_a_form_agrees_with_its_oracle(form, kind):
 OF_THEIR_OWN = {
     *["now", "current_timestamp", "current_date", "today", "current_time", "version"],
     *["random", "rand", "uuid", "grouping", "ewma", "ewm_std"],
+    *["add_business_days", "business_days_between"],
     *["approx_median", "approx_percentile_cont", "approx_percentile_cont_with_weight"],
 }
 # The planner calls these for operators and subqueries, which have forms.

@@ -175,7 +175,7 @@ impl<'a> Batch<'a> {
         types: impl Iterator<Item = &'t DataType>,
     ) -> Result<Self> {
         match keep.count_set_bits() {
-            0 => Ok(Self::new(types.map(new_empty_array).collect(), 0)),
+            0 if self.lineage.is_none() => Ok(Self::new(types.map(new_empty_array).collect(), 0)),
             _ => self.filter(&keep.into()),
         }
     }

@@ -164,7 +164,8 @@ impl Operator for RowNumber {
             let mut batch = batch?;
             let numbers = Int64Array::from_iter_values(next..next + batch.rows as i64);
             next += batch.rows as i64;
-            batch.columns.push(BatchColumn::Array(Arc::new(numbers)));
+            let declared = &node.outputs[batch.columns.len()].data_type;
+            batch.columns.push(BatchColumn::Array(exactly(&(Arc::new(numbers) as _), declared)?));
             Ok(batch)
         })))
     }

@@ -25,7 +25,7 @@ use crate::{exactly, ticks, types};
 pub const LATER: &str = "later by";
 pub const EARLIER: &str = "earlier by";
 
-fn month_end(date: Date) -> Date {
+pub(crate) fn month_end(date: Date) -> Date {
     Date::month_end(date.year, date.month).expect("the month exists")
 }
 

@@ -38,5 +38,8 @@ fn without_calendar(term: Expr, schema: &DFSchema) -> Transformed<Expr> {
 pub fn physical(expr: &Expr, schema: &DFSchema) -> Result<Arc<dyn PhysicalExpr>> {
     let expr = expr.clone().transform_up(|term| Ok(without_calendar(term, schema))).map_df_err()?;
     create_physical_expr(&expr.data, schema, &properties(), &PhysicalPlanningContext::default())
+        .and_then(|planned| {
+            Ok(planned.transform_up(|term| Ok(crate::attempts::catching(term)))?.data)
+        })
         .map_df_err()
 }

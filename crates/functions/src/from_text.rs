@@ -7,7 +7,7 @@ use arrow::array::{
 };
 use arrow::compute::is_not_null;
 use arrow::compute::kernels::zip::zip;
-use arrow::datatypes::{DataType, Float64Type};
+use arrow::datatypes::{DataType, Float64Type, TimeUnit};
 use thence_error::Result;
 use thence_files::text::{Form, parse_time, present, trim};
 use thence_kernels::Disambiguation;
@@ -31,7 +31,14 @@ pub fn conversion(to: &DataType) -> Option<Conversion> {
 fn text_to_time(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     let texts = or_null(texts, &DataType::Utf8)?;
     let zone = zone_of(to);
-    let read = |text| {
+    let ends = match to {
+        DataType::Timestamp(TimeUnit::Nanosecond, _) => ["1677-09-23", "2262-04-10"],
+        _ => ["0001-01-01", "9999-12-31"],
+    };
+    let read = |text: &str| {
+        // No time is infinite, so the first and the last day stand in.
+        let end = ["-infinity", "infinity"].iter().position(|word| text.eq_ignore_ascii_case(word));
+        let text = end.map_or(text, |end| ends[end]);
         let moment =
             parse_time(present(text)?, None).ok().filter(|moment| moment.form != Form::Period)?;
         Some(match zone {

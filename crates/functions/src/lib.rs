@@ -5,6 +5,7 @@
 mod aggregates;
 mod arithmetic;
 mod arrays;
+mod attempts;
 mod bounded;
 mod buckets;
 mod business_days;
@@ -14,6 +15,7 @@ mod clocks;
 mod comparisons;
 mod decay;
 mod declared;
+mod differences;
 mod edges;
 mod epochs;
 mod error;
@@ -21,6 +23,8 @@ mod evaluation;
 mod foreign;
 mod formatting;
 mod from_text;
+mod hashing;
+mod json;
 pub mod limits;
 mod lists;
 mod maintenance;
@@ -37,6 +41,7 @@ mod prepared;
 mod ranks;
 mod registry;
 mod risk;
+mod scaling;
 #[cfg_attr(not(feature = "rhai"), path = "no_script.rs")]
 mod script;
 mod spelling;
@@ -66,6 +71,7 @@ pub use native::Risk;
 pub use only::ONLY;
 pub use patterns::LIKE_PATTERN;
 pub use risk::{as_tentative, is_parameter_value, risk, risk_of_root, tentative};
+pub use scaling::{INTERVAL_OVER, INTERVAL_TIMES};
 pub use script::script;
 pub use text::TEXT_SLICE;
 pub use usable::UsableTime;
@@ -75,5 +81,6 @@ pub use error::{MapDataFusionError, external, several_rows, tidy};
 pub use evaluation::{physical, properties};
 pub use options::OPTIONS;
 pub use registry::{
-    BUILT_IN, BuiltIn, built_in_macro, is_aggregate, is_built_in, is_volatile, names, script_name,
+    BUILT_IN, BuiltIn, built_in_macro, is_aggregate, is_built_in, is_reserved, is_volatile, names,
+    script_name,
 };

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, StringArray};
+use arrow::array::{ArrayRef, Int64Array, ListBuilder, StringArray, StringBuilder};
 use arrow::datatypes::DataType;
 use datafusion_expr::ScalarUDF;
 use regex::{Regex, RegexBuilder};
@@ -47,6 +47,50 @@ fn regexp_extract(call: Call<'_>) -> Result<ArrayRef> {
     let found = rows
         .map(|((text, pattern), group)| text.zip(pattern).zip(group).map(&mut extract).transpose());
     Ok(Arc::new(found.collect::<Result<StringArray>>()?))
+}
+
+type Cut = for<'t> fn(&Regex, &'t str, usize) -> Result<Vec<Option<&'t str>>>;
+
+/// A function that cuts a text into pieces by a pattern, and perhaps a group's number.
+fn pieces(name: &str, wanted: &'static [DataType], cut: Cut) -> Native {
+    let returns = DataType::new_list(DataType::Utf8, true);
+    Native::new(name, "text and a pattern", takes(wanted, 2, returns), move |call| {
+        let mut last = None;
+        let mut lists = ListBuilder::new(StringBuilder::new());
+        let mut groups = (call.arguments.len() > 2).then(|| call.integers(2).iter());
+        for (text, pattern) in call.texts(0).iter().zip(call.texts(1)) {
+            let group = groups.as_mut().map_or(Some(0), |groups| groups.next().flatten());
+            let pieces = text.zip(pattern).zip(group).map(|((text, pattern), group)| {
+                cut(
+                    compiled(&mut last, pattern, |pattern| regex(pattern, ""))?,
+                    text,
+                    group as usize,
+                )
+            });
+            lists.append_option(pieces.transpose()?);
+        }
+        Ok(Arc::new(lists.finish()))
+    })
+}
+
+fn all_matches<'t>(regex: &Regex, text: &'t str, group: usize) -> Result<Vec<Option<&'t str>>> {
+    let part = |groups: regex::Captures<'t>| {
+        check_cancelled().map(|()| groups.get(group).map(|found| found.as_str()))
+    };
+    regex.captures_iter(text).map(part).collect()
+}
+
+fn between_matches<'t>(regex: &Regex, text: &'t str, _: usize) -> Result<Vec<Option<&'t str>>> {
+    regex.split(text).map(|piece| check_cancelled().map(|()| Some(piece))).collect()
+}
+
+/// The functions that give lists.
+pub fn cutters() -> Vec<ScalarUDF> {
+    use DataType::{Int64, Utf8};
+    all([
+        pieces("regexp_extract_all", &[Utf8, Utf8, Int64], all_matches),
+        pieces("regexp_split_to_array", &[Utf8, Utf8], between_matches),
+    ])
 }
 
 /// Translates a replacement in which `\1` is a group and `$` is itself into the regex crate's

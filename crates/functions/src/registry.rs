@@ -5,13 +5,13 @@ use std::sync::{Arc, LazyLock};
 use arrow::array::StringArray;
 use arrow::datatypes::DataType;
 use datafusion_expr::{AggregateUDF, HigherOrderUDF, ScalarUDF, Volatility, WindowUDF};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use thence_parser::Macro;
 
 use crate::{
-    aggregates, arithmetic, buckets, business_days, calendar, casts, comparisons, decay, declared,
-    epochs, formatting, lists, mathematics, means, native, now, only, parts, patterns, prepared,
-    ranks, statistics, synonyms, text, time_formats,
+    aggregates, arithmetic, attempts, buckets, business_days, calendar, casts, comparisons, decay,
+    declared, differences, epochs, formatting, hashing, json, lists, mathematics, means, native,
+    now, only, parts, patterns, prepared, ranks, scaling, statistics, synonyms, text, time_formats,
 };
 
 /// The built-in functions of each kind, keyed by name and by alias.
@@ -20,6 +20,9 @@ pub struct BuiltIn {
     pub aggregate: HashMap<String, Arc<AggregateUDF>>,
     pub window: HashMap<String, Arc<WindowUDF>>,
     pub higher_order: HashMap<String, Arc<HigherOrderUDF>>,
+    /// The names that a user's function may take, since no rule of the planner relies on them. A
+    /// new function belongs here, so that it breaks no program that has defined its name.
+    yielding: HashSet<String>,
 }
 
 /// Indexes functions by name and alias. A later function replaces an earlier one of the same name,
@@ -74,12 +77,11 @@ pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
     let ours = [
         arithmetic::functions(),
         buckets::functions(),
-        business_days::functions(),
         calendar::functions(),
         casts::functions(),
         comparisons::functions(),
         epochs::functions(),
-        formatting::functions(),
+        scaling::functions(),
         lists::functions(),
         mathematics::functions(),
         parts::functions(),
@@ -89,15 +91,32 @@ pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
         time_formats::functions(),
         vec![now::function()],
     ];
-    scalar.extend(ours.into_iter().flatten().map(Arc::new));
+    let further = [
+        vec![attempts::function()],
+        business_days::functions(),
+        differences::functions(),
+        formatting::functions(),
+        hashing::functions(),
+        json::functions(),
+        patterns::cutters(),
+    ]
+    .concat();
+    let further_aggregates: Vec<_> =
+        statistics::aggregates().into_iter().chain(decay::functions()).collect();
+    let fill = declared::fill();
+    let yielding = further
+        .iter()
+        .map(ScalarUDF::name)
+        .chain(further_aggregates.iter().map(AggregateUDF::name));
+    let yielding = yielding.chain([fill.name()]).map(str::to_owned).collect();
+    scalar.extend(ours.into_iter().flatten().chain(further).map(Arc::new));
     scalar.extend([casts::identity(), only::function(), version()]);
     let scalar = scalar.into_iter().map(prepared::prepared).collect();
     let mut aggregate = datafusion_functions_aggregate::all_default_aggregate_functions();
     aggregate.extend(aggregates::functions().chain([means::function()]).map(Arc::new));
-    aggregate.extend(decay::functions().into_iter().chain(declared::aggregates()).map(Arc::new));
-    aggregate.extend(statistics::aggregates().map(Arc::new));
+    aggregate.extend(further_aggregates.into_iter().chain(declared::aggregates()).map(Arc::new));
     let mut window = datafusion_functions_window::all_default_window_functions();
-    window.push(declared::fill().into());
+    window.push(fill.into());
     let window = window.into_iter().map(ranks::signed).collect();
     let higher_order = datafusion_functions_nested::all_default_higher_order_functions();
     BuiltIn {
@@ -105,6 +124,7 @@ pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
         aggregate: by_name(aggregate, |f| (f.name(), f.aliases())),
         window: by_name(window, |f| (f.name(), f.aliases())),
         higher_order: by_name(higher_order, |f| (f.name(), f.aliases())),
+        yielding,
     }
 });
 
@@ -118,7 +138,7 @@ impl BuiltIn {
 }
 
 pub fn names<'a>() -> impl Iterator<Item = &'a str> {
-    let BuiltIn { scalar, aggregate, window, higher_order } = &*BUILT_IN;
+    let BuiltIn { scalar, aggregate, window, higher_order, .. } = &*BUILT_IN;
     let names =
         scalar.keys().chain(aggregate.keys()).chain(window.keys()).chain(higher_order.keys());
     // Those that only the planner calls have a space in their names.
@@ -135,6 +155,11 @@ pub fn is_volatile(function: &ScalarUDF) -> bool {
 
 pub fn is_built_in(name: &str) -> bool {
     BUILT_IN.has(name)
+}
+
+/// Whether plans rely on the built-in function of this name, so that none may take its place.
+pub fn is_reserved(name: &str) -> bool {
+    BUILT_IN.has(name) && !BUILT_IN.yielding.contains(name)
 }
 
 pub fn is_aggregate(name: &str) -> bool {

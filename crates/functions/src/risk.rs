@@ -73,7 +73,9 @@ const TENTATIVE: &str = "early test";
 pub fn risk(expr: &Expr, schema: &DFSchema) -> Risk {
     let mut worst = Risk::None;
     _ = expr.apply(|term| {
-        if as_tentative(term).is_some() {
+        let is_caught =
+            matches!(term, Expr::ScalarFunction(call) if crate::attempts::is_try(&call.func));
+        if is_caught || as_tentative(term).is_some() {
             return Ok(TreeNodeRecursion::Jump);
         }
         worst = worst.max(risk_of_root(term, schema));

@@ -17,8 +17,8 @@ use crate::order::canonical;
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct OfFloats(&'static str, Signature);
 
-pub fn aggregates() -> [AggregateUDF; 2] {
-    ["product", "kurtosis"]
+pub fn aggregates() -> [AggregateUDF; 3] {
+    ["product", "kurtosis", "kurtosis_pop"]
         .map(|name| OfFloats(name, Signature::user_defined(Volatility::Immutable)).into())
 }
 
@@ -51,7 +51,10 @@ impl AggregateUDFImpl for OfFloats {
         match self.0 {
             name if arguments.is_distinct => plan_err!("{name} over a window takes no DISTINCT"),
             "product" => Ok(Box::new(Product(None))),
-            _ => Ok(Box::<Kurtosis>::default()),
+            name => Ok(Box::new(Kurtosis {
+                sums: GroupSums::default(),
+                is_of_sample: name == "kurtosis",
+            })),
         }
     }
 }
@@ -86,27 +89,32 @@ impl Accumulator for Product {
     }
 }
 
-/// The sample excess kurtosis. Its "groups" are the exact sums of the powers from 0 to 4.
-#[derive(Debug, Default)]
-struct Kurtosis(GroupSums);
+/// The excess kurtosis.
+#[derive(Debug)]
+struct Kurtosis {
+    /// Its "groups" are the exact sums of the powers from 0 to 4.
+    sums: GroupSums,
+    is_of_sample: bool,
+}
 
 const POWERS: usize = 5;
 
 impl Accumulator for Kurtosis {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
         for value in present(&values[0]) {
-            self.0.add(0, 1.0);
-            (1..POWERS).for_each(|power| self.0.add_product(power, &[value; 4][..power]));
+            self.sums.add(0, 1.0);
+            (1..POWERS).for_each(|power| self.sums.add_product(power, &[value; 4][..power]));
         }
         Ok(())
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        let sums = self.0.clone().finish(POWERS);
+        let sums = self.sums.clone().finish(POWERS);
         let n = sums.float(0);
+        let has_enough = n > if self.is_of_sample { 3.0 } else { 1.0 };
         let exact = (0..POWERS).map(|power| sums.get(power)).collect::<Option<Vec<_>>>();
         let Some([count, one, two, three, four]) = exact.as_deref() else {
-            return Ok((n > 3.0).then_some(f64::NAN).into());
+            return Ok(has_enough.then_some(f64::NAN).into());
         };
         let product = |by: i64, factors: &[&Dyadic]| {
             factors.iter().fold(Dyadic::from(by), |product, factor| product.times(factor))
@@ -118,24 +126,28 @@ impl Accumulator for Kurtosis {
             .plus(product(6, &[count, one, one, two]))
             .plus(product(-3, &[one, one, one, one]));
         let ratio = fourth.float() / second.times(&second).float();
-        let excess = (n - 1.0) * ((n + 1.0) * ratio - 3.0 * (n - 1.0)) / ((n - 2.0) * (n - 3.0));
-        Ok((n > 3.0 && second.float() != 0.0).then_some(excess).into())
+        let excess = match self.is_of_sample {
+            true => (n - 1.0) * ((n + 1.0) * ratio - 3.0 * (n - 1.0)) / ((n - 2.0) * (n - 3.0)),
+            false => ratio - 3.0,
+        };
+        Ok((has_enough && second.float() != 0.0).then_some(excess).into())
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {
         let mut bytes = Vec::new();
-        (0..POWERS).for_each(|power| self.0.save(power, &mut bytes));
+        (0..POWERS).for_each(|power| self.sums.save(power, &mut bytes));
         Ok(vec![ScalarValue::Binary(Some(bytes))])
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
-        let merge = |mut bytes| (0..POWERS).try_for_each(|power| self.0.merge(power, &mut bytes));
+        let merge =
+            |mut bytes| (0..POWERS).try_for_each(|power| self.sums.merge(power, &mut bytes));
         let merged = states[0].as_binary::<i32>().iter().flatten().try_for_each(merge);
         merged.map_or_else(|| internal_err!("a saved sum is damaged"), Ok)
     }
 
     fn size(&self) -> usize {
-        size_of::<Self>() + self.0.bytes()
+        size_of::<Self>() + self.sums.bytes()
     }
 }
 
@@ -147,14 +159,14 @@ fn median(values: &mut [f64]) -> Option<f64> {
     Some(low.map_or(high, |low| low.midpoint(high)))
 }
 
-/// `list_mad`: the median distance of a list's numbers from their median.
+/// The function behind `mad`: the median distance of a list's numbers from their median.
 pub fn scalars() -> Vec<ScalarUDF> {
     let types = |given: &[DataType], _: Literals<'_>| {
         let [list] = given else { return None };
         (list.is_null() || takes_number(crate::types::item_of(list)?))
             .then(|| (vec![DataType::new_list(DataType::Float64, true)], DataType::Float64))
     };
-    all([Native::new("list_mad", "a list of numbers", types, |call| {
+    all([Native::new("median deviation", "a list of numbers", types, |call| {
         let deviation = |items: Option<ArrayRef>| {
             let mut values: Vec<f64> = present(&canonical(&items?)).collect();
             let middle = median(&mut values)?;

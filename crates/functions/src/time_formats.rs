@@ -10,7 +10,7 @@ use chrono::{DateTime, FixedOffset};
 use datafusion_expr::ScalarUDF;
 use datafusion_functions::datetime;
 use thence_error::{ErrorCode, Result, query_error};
-use thence_files::text::{parse_time, present, quote, trim};
+use thence_files::text::{Moment, parse_time, present, quote, trim};
 use thence_kernels::calendar::SECOND;
 
 use crate::OPTIONS;
@@ -184,8 +184,9 @@ fn writer(name: &str, letters: Letters) -> Native {
 
 /// The last day of `2024Q1` or `2024-01`, as `thence join` reads an event.
 fn period_end(call: Call<'_>) -> Result<ArrayRef> {
-    let read = |text| {
-        let moment = parse_time(text, None).ok().filter(|moment| moment.nanos == 0);
+    let read = |text: &str| {
+        let year = || Moment::year(text.parse().ok()?);
+        let moment = parse_time(text, None).ok().filter(|moment| moment.nanos == 0).or_else(year);
         moment.map(|moment| moment.since_epoch()).ok_or_else(|| {
             query_error(format!(
                 "{} is text, and not a date or a period such as 2024Q1",
@@ -233,6 +234,10 @@ pub fn functions() -> Vec<ScalarUDF> {
         [date] => Ok(date.clone()),
         _ => read(call, Letters::Chrono, OnFailure::Fail),
     };
+    let period_types = |given: &[DataType], _: Literals<'_>| {
+        matches!(given, [period] if takes_text(period) || period.is_integer())
+            .then(|| (vec![Utf8], Date32))
+    };
     all([
         strptime("strptime", OnFailure::Fail),
         strptime("try_strptime", OnFailure::Null),
@@ -241,6 +246,6 @@ pub fn functions() -> Vec<ScalarUDF> {
         Native::new("to_date", "a time, or text and a format", date_types, to_date)
             .or(datetime::to_date()),
         to_timestamp().or(datetime::to_timestamp(&OPTIONS)),
-        Native::new("period_end", "text", takes(&[Utf8], 1, Date32), period_end),
+        Native::new("period_end", "text or a year", period_types, period_end),
     ])
 }

@@ -3,7 +3,7 @@
 use std::any::TypeId;
 
 use sqlparser::ast::{Expr, UnaryOperator};
-use sqlparser::dialect::{Dialect, GenericDialect};
+use sqlparser::dialect::{Dialect, GenericDialect, Precedence};
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::Token;
@@ -15,6 +15,23 @@ macro_rules! yes {
     ($($feature:ident)*) => {
         $(fn $feature(&self) -> bool { true })*
     };
+}
+
+/// Returns the test that the next word stands for, if that is `ISNULL` or `NOTNULL`.
+fn null_test(parser: &Parser) -> Option<fn(Box<Expr>) -> Expr> {
+    let Token::Word(word) = &parser.peek_token_ref().token else { return None };
+    let is = |keyword| word.quote_style.is_none() && word.value.eq_ignore_ascii_case(keyword);
+    match () {
+        () if is("ISNULL") => Some(Expr::IsNull),
+        () if is("NOTNULL") => Some(Expr::IsNotNull),
+        _ => None,
+    }
+}
+
+fn list_items(parser: &mut Parser) -> Result<Vec<Expr>, ParserError> {
+    parser.expect_token(&Token::LBracket)?;
+    let items = parser.parse_comma_separated(Parser::parse_expr)?;
+    parser.expect_token(&Token::RBracket).map(|_| items)
 }
 
 impl Dialect for Thence {
@@ -32,9 +49,11 @@ impl Dialect for Thence {
 
     /// `^` is a power, which binds tighter than `*`, and `||` is looser than `+`.
     fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
+        use Token::{Arrow, CaretAt, HashArrow, LongArrow, StringConcat};
         match parser.peek_token_ref().token {
             Token::Caret => Some(Ok(42)),
-            Token::StringConcat => Some(Ok(25)),
+            StringConcat | Arrow | LongArrow | HashArrow | CaretAt => Some(Ok(25)),
+            _ if null_test(parser).is_some() => Some(Ok(self.prec_value(Precedence::Is))),
             _ => None,
         }
     }
@@ -45,14 +64,25 @@ impl Dialect for Thence {
         parser.consume_token(&Token::Minus).then(|| parser.parse_subexpr(45).map(negative))
     }
 
-    /// sqlparser would take all of `b AND c` as the operand in `a IS DISTINCT FROM b AND c`.
+    /// Parses `ISNULL`, `NOTNULL`, `IN [a, b]` and `IS DISTINCT FROM`. sqlparser would take all of `b AND c` as the operand in `a IS DISTINCT FROM b AND c`.
     fn parse_infix(
         &self,
         parser: &mut Parser,
         left: &Expr,
         precedence: u8,
     ) -> Option<Result<Expr, ParserError>> {
-        use Keyword::{DISTINCT, FROM, IS, NOT};
+        use Keyword::{DISTINCT, FROM, IN, IS, NOT};
+        if let Some(test) = null_test(parser) {
+            parser.advance_token();
+            return Some(Ok(test(left.clone().into())));
+        }
+        let negated = parser.peek_keyword(NOT);
+        if parser.peek_nth_token_ref(1 + usize::from(negated)).token == Token::LBracket
+            && parser.parse_keywords(if negated { &[NOT, IN] } else { &[IN] })
+        {
+            let expr = left.clone().into();
+            return Some(list_items(parser).map(|list| Expr::InList { expr, list, negated }));
+        }
         let test = if parser.parse_keywords(&[IS, DISTINCT, FROM]) {
             Expr::IsDistinctFrom
         } else if parser.parse_keywords(&[IS, NOT, DISTINCT, FROM]) {

@@ -19,6 +19,7 @@ mod pieces;
 mod quote;
 mod respelling;
 mod script;
+mod shorthands;
 mod size;
 mod statement;
 pub mod tables;
@@ -37,6 +38,7 @@ pub use parameters::{Literal, Parameter, Parameters, fill_placeholders, literal_
 pub use pieces::{StatementText, pieces};
 pub use quote::{Quote, ScriptText};
 pub use script::{Script, Statement};
-pub use statement::{Body, Command, Function, Macro};
+pub use shorthands::{DESCRIBE, SAMPLE_ORDER};
+pub use statement::{Body, Command, Function, GET_VARIABLE, Macro, variable};
 pub use template::Template;
 pub use tokens::is_complete;

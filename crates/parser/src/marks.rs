@@ -25,7 +25,7 @@ use thence_error::{Result, query_error};
 pub use crate::respelling::name_of;
 use crate::respelling::{Respelled, Tokens, depths, last, last_of, spell};
 use crate::tokens::{parser, says, says_any, syntax_error};
-use crate::{Point, exclusion};
+use crate::{Point, exclusion, shorthands};
 
 pub const ASOF: &str = "asof";
 pub const POSITIONAL: &str = "positional";
@@ -64,6 +64,7 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
         tokens.drain(at..at + length);
         tokens.splice(insert_at..insert_at, respelled);
     }
+    shorthands::respell_samples(&mut tokens)?;
     // From the right, so that whatever lies inside a clause has been respelled before it.
     for at in (0..tokens.len()).rev() {
         let (before, rest) = tokens.split_at(at);
@@ -75,6 +76,10 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
             tokens.splice(at..at + 2, [TokenWithSpan::new(Token::Caret, first.span)]);
             continue;
         }
+        if shorthands::is_json_arrow(before, rest) {
+            tokens[at].token = Token::HashArrow;
+            continue;
+        }
         if is_field || !matches!(rest[0].token, Token::Word(_)) {
             continue;
         }
@@ -84,6 +89,8 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
             .or_else(|| pivot(before, rest))
             .or_else(|| bare_from(before, rest))
             .or_else(|| bare_filter(before, rest))
+            .or_else(|| shorthands::needless(before, rest))
+            .or_else(|| shorthands::overview(before, rest))
             .or_else(|| exclusion::respell(before, rest))
         {
             None if says(rest, "FOR SYSTEM_TIME") => snapshot(rest)?,

@@ -49,6 +49,8 @@ impl Statement {
     ) -> Self {
         let temporary = [
             "CREATE TEMP",
+            "SET VARIABLE",
+            "RESET VARIABLE",
             "CREATE TEMPORARY",
             "CREATE OR REPLACE TEMP",
             "CREATE OR REPLACE TEMPORARY",
@@ -116,15 +118,28 @@ impl Statement {
     }
 
     /// Whether the statement only creates, drops or sets something that can be private to a
-    /// session: a view, a source, a function or a setting.
+    /// session: a view, a source, a function, a temporary table, a variable or a setting.
     pub fn defines(&self) -> bool {
-        use Command::{CreateFunction, CreateSource, CreateView, Set};
+        use Command::{
+            CreateFunction, CreateSource, CreateTempTable, CreateView, Set, SetVariable,
+        };
         let is_private =
             |object| matches!(object, Object::View | Object::Source | Object::Function);
         matches!(
             self.command,
-            CreateView { .. } | CreateSource { .. } | CreateFunction { .. } | Set(..)
+            CreateView { .. }
+                | CreateSource { .. }
+                | CreateFunction { .. }
+                | CreateTempTable { .. }
+                | Set(..)
+                | SetVariable { .. }
         ) || matches!(self.command, Command::Drop { object, .. } if is_private(object))
+    }
+
+    /// Whether the session's own definitions may differ afterwards. A table that is dropped may be
+    /// a temporary one.
+    pub fn may_change_session(&self) -> bool {
+        self.defines() || matches!(self.command, Command::Drop { object: Object::Table, .. })
     }
 
     /// Whether the statement creates a table or an index only if that is absent, and so may begin a

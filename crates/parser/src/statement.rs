@@ -7,6 +7,14 @@ use crate::control::Control;
 use crate::options::{IfTaken, WithOptions};
 use crate::tables::{Action, Insert};
 
+/// The function that reads a variable.
+pub const GET_VARIABLE: &str = "getvariable";
+
+/// Returns the name under which a session keeps the variable `name` among its definitions.
+pub fn variable(name: &str) -> String {
+    format!("variable {}", name.to_lowercase())
+}
+
 /// What a statement says to do.
 #[derive(Clone)]
 pub enum Command {
@@ -19,13 +27,25 @@ pub enum Command {
     Copy {
         query: Box<Query>,
         path: String,
-        options: Vec<(Ident, String)>,
+        /// Each option with its value, or its list of values.
+        options: Vec<(Ident, Vec<String>)>,
     },
     CreateView {
         name: Ident,
         if_taken: IfTaken,
         columns: Vec<Ident>,
         query: Box<Query>,
+    },
+    CreateTempTable {
+        name: Ident,
+        if_taken: IfTaken,
+        query: Box<Query>,
+    },
+    /// `SET VARIABLE` to a constant, or with no value `RESET VARIABLE`. The name is as [`variable`]
+    /// gives it. A variable that is set from a query is a temporary table of that name instead.
+    SetVariable {
+        name: Ident,
+        value: Option<Box<Expr>>,
     },
     CreateSource {
         name: Ident,
@@ -79,7 +99,9 @@ impl Command {
 
     pub(crate) fn planned(&self) -> Option<&Query> {
         match self {
-            Self::Explain { query, .. } | Self::CreateView { query, .. } => Some(query),
+            Self::Explain { query, .. }
+            | Self::CreateView { query, .. }
+            | Self::CreateTempTable { query, .. } => Some(query),
             _ => self.query(),
         }
     }
@@ -101,6 +123,7 @@ impl Command {
             | Self::Describe(query)
             | Self::Explain { query, .. }
             | Self::Copy { query, .. }
+            | Self::CreateTempTable { query, .. }
             | Self::CreateView { query, .. } => Some(query),
             Self::Table { action: Action::Create { query, .. }, .. } => query.as_deref_mut(),
             Self::Insert(insert) | Self::CreatePipeline { insert, .. } => Some(&mut insert.query),

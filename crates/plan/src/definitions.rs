@@ -9,7 +9,9 @@ use sqlparser::ast::{DataType, Ident, Query};
 use thence_error::{Error, ErrorCode, ErrorKind, Result, query_error};
 use thence_files::input::fold_name;
 use thence_functions::Foreign;
-use thence_parser::{Command, Macro, NameUse, Outline, Point, ScriptText, Statement, did_you_mean};
+use thence_parser::{
+    Command, GET_VARIABLE, Macro, NameUse, Outline, Point, ScriptText, Statement, did_you_mean,
+};
 use thence_store::{Entries, Entry, Object};
 
 use crate::shape::Shape;
@@ -133,13 +135,18 @@ impl Definitions {
                     || self.table_macros.remove(folded).is_some()
                     || self.foreign.remove(folded).is_some()
             }
-            Object::Table | Object::Pipeline => false,
+            Object::Table => self.has_temp_table(folded) && self.sources.remove(folded).is_some(),
+            Object::Pipeline => false,
         };
         if was_there {
             self.outlines.remove(&key(object, folded));
             self.recipes.remove(&key(object, folded));
         }
         was_there
+    }
+
+    pub fn has_temp_table(&self, folded: &str) -> bool {
+        self.sources.get(folded).is_some_and(|source| source.request.upload.is_some())
     }
 
     pub fn add_source(&mut self, source: Source) {
@@ -169,7 +176,7 @@ impl Definitions {
 
     pub fn add_function(&mut self, mut function: Foreign) -> Result<()> {
         function.name = fold_name(&function.name);
-        if thence_functions::names().any(|built_in| built_in == function.name) {
+        if thence_functions::is_reserved(&function.name) {
             return Err(query_error(format!("{} is a built-in function", function.name))
                 .help("choose another name"));
         }
@@ -205,7 +212,8 @@ impl Definitions {
         let mut functions = BTreeMap::new();
         let mut pending = vec![statement.job_outline()];
         while let Some(outline) = pending.pop() {
-            for NameUse { name, is_call } in outline.names() {
+            let variables = self.variables_of(&outline).map(|name| NameUse { name, is_call: true });
+            for NameUse { name, is_call } in outline.names().chain(variables) {
                 let source = match self.sources.get(&name) {
                     Some(source) => Some(Source::clone(source)),
                     None if self.views.contains_key(&name) => None,
@@ -243,12 +251,21 @@ impl Definitions {
             .collect())
     }
 
+    /// Returns the names of all the variables, if the text of `outline` reads any.
+    fn variables_of(&self, outline: &Outline) -> impl Iterator<Item = String> {
+        let reads_any = outline.names().any(|used| used.name == GET_VARIABLE);
+        let prefix = thence_parser::variable("");
+        let defined = self.macros.keys().chain(self.sources.keys());
+        defined.filter(move |name| reads_any && name.starts_with(&prefix)).cloned()
+    }
+
     /// Returns every word of a statement and of the definitions that it may use, case-folded.
     pub fn names_in(&self, statement: &Statement) -> BTreeSet<String> {
         let mut all = BTreeSet::new();
         let mut pending = vec![statement.outline().clone()];
         while let Some(outline) = pending.pop() {
-            for name in outline.names().map(|used| used.name.replace("\"\"", "\"")) {
+            let names = outline.names().map(|used| used.name.replace("\"\"", "\""));
+            for name in names.chain(self.variables_of(&outline)) {
                 if all.insert(name.clone()) {
                     let keys = [key(Object::Function, &name), name];
                     pending.extend(keys.iter().filter_map(|key| self.outlines.get(key).cloned()));

@@ -77,11 +77,23 @@ impl Inputs {
             return Ok(file.clone());
         }
         if request.frame.is_none() && request.upload.is_none() && !request.is_topic() {
-            pool.resources.may_read(Path::new(&request.path), Path::new(&request.path))?;
+            let mut paths =
+                [&request.path].into_iter().chain(&request.options.more_paths).map(Path::new);
+            paths.try_for_each(|path| pool.resources.may_read(path, path))?;
+        }
+        let is_batch_only = request.options.adds_filename || !request.options.more_paths.is_empty();
+        if is_batch_only && self.is_live() && !request.is_static {
+            let error = Error::new(
+                ErrorKind::Usage,
+                "a stream follows one path, and has no column filename",
+            );
+            return Err(
+                error.help("name a folder or a glob, or declare the source WITH (static = true)")
+            );
         }
         let open = |path: &str| Table::open(Path::new(path), &request.options, pool).map(Arc::new);
         let live = match &self.opener {
-            _ if request.frame.is_some() => None,
+            _ if request.frame.is_some() || request.upload.is_some() || is_batch_only => None,
             _ if request.is_topic() => Some((topic(&request, pool)?, Flow::Topic)),
             Some(opener) => opener.open(&request, pool)?,
             None => None,

@@ -73,6 +73,11 @@ impl PyStatement {
     }
 
     #[getter]
+    fn may_change_session(&self) -> bool {
+        self.0.may_change_session()
+    }
+
+    #[getter]
     fn begins(&self) -> bool {
         matches!(self.0.control(), Some(thence_parser::Control::Begin(_)))
     }

@@ -155,6 +155,12 @@ impl QuerySpec {
             .filter(|entry| names.contains(entry.0))
             .map(|entry| entry.1)
         {
+            if source.request.upload.is_some() {
+                return Err(unshippable(
+                    "a temporary table, or a variable that a query set,",
+                    "make it a view, or write it to a file",
+                ));
+            }
             frame_bytes += source
                 .request
                 .frame

@@ -2,6 +2,7 @@
 
 mod copy;
 mod definitions;
+mod temporary;
 mod transactions;
 mod windowed_join;
 
@@ -26,7 +27,6 @@ use thence_plan::{bind, logical};
 use thence_runtime::cancellation::Watch;
 use thence_runtime::{Pool, Progress, Resources};
 
-use self::copy::copy_options;
 use self::transactions::Effect;
 use crate::catalog::Catalog;
 use crate::cluster::{ClientStatement, Remote, SentStatement};
@@ -163,14 +163,7 @@ impl Session {
     fn dispatch(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
         match &statement.command {
             Command::Query(_) => return self.write(statement, output),
-            Command::Copy { path, options, .. } => {
-                self.pool
-                    .resources
-                    .sandbox
-                    .iter()
-                    .try_for_each(|sandbox| sandbox.may_write(path.as_ref()))?;
-                return self.write(statement, &copy_options(path, options)?);
-            }
+            Command::Copy { path, options, .. } => return self.copy(statement, path, options),
             Command::Describe(_) => {
                 let describe = |plan: LogicalPlan, runner: &Runner| {
                     thence_exec::write(&logical::describe(plan.schema())?, runner, output)
@@ -206,6 +199,10 @@ impl Session {
                     &self.planner(Extent::Sample)?.0,
                 )?;
             }
+            Command::CreateTempTable { name, if_taken, .. } => {
+                return self.create_temp_table(statement, name, *if_taken);
+            }
+            Command::SetVariable { name, value } => self.set_variable(name, value.as_deref())?,
             _ => self.define(statement)?,
         }
         Ok(Outcome::default())

@@ -92,7 +92,7 @@ pub(super) fn partitions(root: &Path, path: &Path) -> Vec<(String, Option<String
     let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let pairs = folders.filter_map(|folder| folder.to_str()?.split_once('='));
     let partition = |(name, value)| {
-        let is_null = value == "__HIVE_DEFAULT_PARTITION__";
+        let is_null = value == crate::output::NULL_PARTITION;
         (decode(name), (!is_null).then(|| decode(value)))
     };
     pairs.filter(|(name, _)| !name.is_empty()).map(partition).collect()

@@ -42,7 +42,7 @@ pub use part::{Part, Slice};
 pub use reader::{PartSize, Share, Size, Tally, Unreadable};
 pub use survey::{Extent, Survey};
 pub use table::Table;
-pub use upload::Upload;
+pub use upload::{KeptRows, Upload};
 
 pub use crate::conform::{conform, plain_type};
 pub use crate::format::Format;

@@ -79,6 +79,15 @@ pub struct ReadOptions {
     pub spelling: Spelling,
     /// Columns that stay text, whatever they look like.
     pub text: Vec<String>,
+    /// Cells of a delimited file that are null, in a column of any type.
+    #[serde(default)]
+    pub null_texts: Vec<String>,
+    /// Whether to add the column `filename`, which has the path of each row's file.
+    #[serde(default)]
+    pub adds_filename: bool,
+    /// Further files, folders or globs, whose rows follow those of the first.
+    #[serde(default)]
+    pub more_paths: Vec<String>,
     /// Columns that the caller will ask for. They help to find the header and the sheet.
     pub expected: Vec<String>,
     /// The columns' names, if they are known beforehand. A text file may then be empty. A delimited

@@ -3,7 +3,7 @@
 use std::iter::repeat_n;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, StringArray, new_null_array};
+use arrow::array::{ArrayRef, AsArray, BooleanArray, StringArray, new_null_array};
 use thence_error::{Error, ErrorKind, Position, Result};
 
 use super::json_shape::JsonDecoder;
@@ -113,9 +113,9 @@ impl Part<'_> {
         let array = |&index: &usize| {
             let column = &self.table.columns()[index];
             let array = match &self.file.origins[index] {
-                ColumnOrigin::Stored(file_column) => {
-                    decoded[stored.binary_search(file_column).expect("listed above")].clone()
-                }
+                ColumnOrigin::Stored(file_column) => self.with_nulls(
+                    &decoded[stored.binary_search(file_column).expect("listed above")],
+                )?,
                 ColumnOrigin::Constant(None) => new_null_array(&column.data_type, self.rows()),
                 ColumnOrigin::Constant(Some(value)) => {
                     Arc::new(StringArray::from_iter_values(repeat_n(value, self.rows())))
@@ -137,6 +137,17 @@ impl Part<'_> {
         columns.iter().map(array).collect()
     }
 
+    /// Applies [`super::ReadOptions::null_texts`] to a column.
+    fn with_nulls(&self, cells: &ArrayRef) -> Result<ArrayRef> {
+        let null_texts = &self.table.null_texts;
+        let Some(texts) = cells.as_string_opt::<i32>().filter(|_| !null_texts.is_empty()) else {
+            return Ok(cells.clone());
+        };
+        let is_null =
+            BooleanArray::from_unary(texts, |cell| null_texts.iter().any(|text| text == cell));
+        Ok(arrow::compute::nullif(cells, &is_null)?)
+    }
+
     /// A column of text as a dictionary with `u32` codes, if that is how it is stored.
     pub fn coded(&self, column: usize) -> Result<Option<ArrayRef>> {
         match self.file.origins[column] {
@@ -152,7 +163,7 @@ impl Part<'_> {
         };
         let whole =
             columns.len() == self.table.columns().len() && columns.iter().enumerate().all(in_place);
-        whole.then(|| self.rows.lines(separator))?
+        (whole && self.table.null_texts.is_empty()).then(|| self.rows.lines(separator))?
     }
 
     /// The stored chunks of a column that [`Table::copyable`] allowed.

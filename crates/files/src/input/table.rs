@@ -38,6 +38,8 @@ pub struct Table {
     pub(super) spelling: Spelling,
     /// See [`ReadOptions::legacy_types`].
     pub(super) legacy_types: bool,
+    pub(super) null_texts: Vec<String>,
+    adds_filename: bool,
     notices: Vec<Message>,
 }
 
@@ -68,13 +70,20 @@ pub(super) enum ColumnOrigin {
 impl Table {
     /// Opens a file, a folder, a glob, or `-` for standard input.
     pub fn open(path: &Path, options: &ReadOptions, pool: &Pool) -> Result<Self> {
+        let location = pool.resources.resolve(path);
+        let mut table = Self { location, ..Self::empty(label(path), options) };
+        let mut paths = [path].into_iter().chain(options.more_paths.iter().map(Path::new));
+        paths.try_for_each(|path| table.add_files(path, options, pool))?;
+        // The first of many files may have been replaced while the last were opened.
+        table.check_unchanged()?;
+        table.settled(options)
+    }
+
+    fn add_files(&mut self, path: &Path, options: &ReadOptions, pool: &Pool) -> Result<()> {
         let name = label(path);
         tracing::debug!("opening {name}");
-        let mut notices = Vec::new();
-        let resolved = pool.resources.resolve(path);
-        let located = locate(&resolved, &mut notices).map_err(|error| error.in_file(&name))?;
-        let mut table = Self { location: resolved, notices, ..Self::empty(name, options) };
-        for file in located {
+        let located = locate(&pool.resources.resolve(path), &mut self.notices);
+        for file in located.map_err(|error| error.in_file(&name))? {
             pool.resources.may_read(file.location.name(), path)?;
             let relative = (file.location.local().filter(|_| path.is_relative()))
                 .and_then(|found| found.strip_prefix(&pool.resources.folder).ok());
@@ -84,12 +93,10 @@ impl Table {
             let opened = source
                 .and_then(|source| open_file(&file.location, source, options, pool, &mut notices));
             opened
-                .and_then(|opened| table.add(label.clone(), file, opened, notices))
+                .and_then(|opened| self.add(label.clone(), file, opened, notices))
                 .map_err(|error| error.in_file(&label))?;
         }
-        // The first of many files may have been replaced while the last were opened.
-        table.check_unchanged()?;
-        table.settled(options)
+        Ok(())
     }
 
     /// Opens one file of a folder or a glob as a table by itself.
@@ -177,6 +184,8 @@ impl Table {
             repeated: Vec::new(),
             spelling: options.spelling,
             legacy_types: options.legacy_types,
+            null_texts: options.null_texts.clone(),
+            adds_filename: options.adds_filename,
             notices: Vec::new(),
         }
     }
@@ -208,6 +217,14 @@ impl Table {
                 columns.push(FileColumn::text(&name, Typing::Inferred));
                 origins.push(ColumnOrigin::Constant(value));
             }
+        }
+        if self.adds_filename {
+            if columns.iter().any(|column| fold_name(column.name()) == "filename") {
+                let error = Error::new(ErrorKind::Column, "the file has a column filename already");
+                return Err(error.help("leave out filename => true"));
+            }
+            columns.push(FileColumn::text("filename", Typing::Declared));
+            origins.push(ColumnOrigin::Constant(Some(label.clone())));
         }
         let origins = self.line_up(columns, origins)?;
         self.files.push(TableFile {

@@ -15,6 +15,7 @@ mod parquet;
 mod parquet_chunk;
 mod parquet_numbers;
 mod parquet_text;
+mod partitioned;
 mod parts;
 mod preview;
 mod rendered;
@@ -23,8 +24,11 @@ mod sink;
 pub use block::{Block, Columns, Lines, MatchedRows};
 pub use checksums::zstd_frame;
 pub use once::Once;
-pub use options::{Compression, OutputColumn, OutputFormat, Receiver, Target, WriteOptions};
+pub use options::{
+    Compression, OutputColumn, OutputFormat, Receiver, Target, TextLayout, WriteOptions,
+};
 pub use parquet_chunk::{ColumnChunk, write_row_group};
+pub use partitioned::{NULL_PARTITION, PartitionedOutput};
 pub use preview::Preview;
 pub(crate) use rendered::push_cell;
 pub use sink::{Encoded, Encoder, Writer, open, text};

@@ -118,11 +118,25 @@ pub struct WriteOptions {
     pub format: OutputFormat,
     /// For Parquet the default is Snappy. Other formats are not compressed by default.
     pub compression: Option<Compression>,
+    #[serde(default)]
+    pub layout: TextLayout,
+}
+
+/// How delimited output departs from its format's usual form.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct TextLayout {
+    pub separator: Option<u8>,
+    pub omits_header: bool,
 }
 
 impl WriteOptions {
     pub fn to_memory(receiver: Arc<dyn Receiver>) -> Self {
-        Self { target: Target::Memory(receiver), format: OutputFormat::Arrow, compression: None }
+        Self::plain(Target::Memory(receiver), OutputFormat::Arrow)
+    }
+
+    /// The format as it is by default.
+    pub fn plain(target: Target, format: OutputFormat) -> Self {
+        Self { target, format, compression: None, layout: TextLayout::default() }
     }
 
     /// Fills in from the file's name what the user left unsaid, and checks that all of it agrees.
@@ -141,8 +155,7 @@ impl WriteOptions {
         };
         let refuse =
             |message: &str, help: Message| Err(Error::new(ErrorKind::Usage, message).help(help));
-        let is_folder =
-            Self { target: target.clone(), format: Csv, compression }.folder().is_some();
+        let is_folder = Self::plain(target.clone(), Csv).folder().is_some();
         let format = match (format, Format::of_name(&name)) {
             (Some(OutputFormat::Table), _) if !name.is_empty() => {
                 return refuse(
@@ -195,7 +208,7 @@ impl WriteOptions {
             // Text is compressed as its name says, so that the name never lies.
             _ => named,
         };
-        Ok(Self { target, format, compression })
+        Ok(Self { compression, ..Self::plain(target, format) })
     }
 }
 

@@ -60,7 +60,7 @@ pub fn open(
     columns: &[OutputColumn],
     temp_dir: &Path,
 ) -> Result<(Encoder, Writer)> {
-    let WriteOptions { target, format, compression } = options;
+    let WriteOptions { target, format, compression, .. } = options;
     if let Target::Memory(receiver) = target {
         let schema = Arc::new(Schema::new(columns.iter().map(frame_field).collect::<Vec<_>>()));
         receiver.start(schema.clone())?;
@@ -100,8 +100,14 @@ pub fn text(options: &WriteOptions, columns: &[OutputColumn]) -> Result<(Vec<u8>
     let names = columns.iter().map(|c| c.field.name().as_str());
     let compression = options.compression;
     let (header, encoding) = match options.format.separator() {
-        Some(separator) => {
-            (delimited::header(names, separator), FormatEncoder::Delimited(separator, compression))
+        Some(usual) => {
+            let separator = options.layout.separator.unwrap_or(usual);
+            let header = if options.layout.omits_header {
+                Vec::new()
+            } else {
+                delimited::header(names, separator)
+            };
+            (header, FormatEncoder::Delimited(separator, compression))
         }
         None => (Vec::new(), FormatEncoder::Jsonl(columns.to_vec(), compression)),
     };

@@ -90,6 +90,15 @@ impl Moment {
         Self { form: Form::Date, days, nanos: 0 }
     }
 
+    /// The period that a number of four digits names.
+    pub fn year(year: i128) -> Option<Self> {
+        let end = Date::month_end(
+            i64::try_from(year).ok().filter(|year| (1000..=9999).contains(year))?,
+            12,
+        )?;
+        Some(Self { form: Form::Period, days: end.days(), nanos: 0 })
+    }
+
     /// The date that a number such as 20240131 spells.
     pub fn compact(number: i128) -> Option<Self> {
         let number =
@@ -250,6 +259,11 @@ impl<'a> TimeScanner<'a> {
         }
         match self.take(char::is_alphabetic) {
             "Q" | "q" => self.number(1, 1).filter(|q| (1..=4).contains(q)).map(DateField::Quarter),
+            // A half year, which SDMX calls a semester, ends when a quarter does.
+            "H" | "h" | "S" => self
+                .number(1, 1)
+                .filter(|half| (1..=2).contains(half))
+                .map(|half| DateField::Quarter(2 * half)),
             "M" | "m" => self.number(1, 2).map(DateField::Month),
             word => month(word).map(DateField::Month),
         }

@@ -285,7 +285,11 @@ impl TickReader {
                 let form = if number.decimals() == 0 { Form::Date } else { Form::Local };
                 Moment { form, days: serial.floor() as i64 + EXCEL_DAY_ZERO, nanos }
             }
-            _ => number.scaled(0).and_then(Moment::compact).ok_or(Refusal::NotCompact)?,
+            _ => {
+                let whole = number.scaled(0);
+                let year = || whole.filter(|_| self.takes_periods).and_then(Moment::year);
+                whole.and_then(Moment::compact).or_else(year).ok_or(Refusal::NotCompact)?
+            }
         };
         self.of_moment(moment, days)
     }

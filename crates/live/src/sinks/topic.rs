@@ -184,7 +184,7 @@ impl TopicSink {
         let patience = (!job.is_some_and(|job| job.has_run)).then_some(FIRST_WAIT);
         address.partitions(producer.client(), patience, &heads.stop, || {})?;
 
-        let options = WriteOptions { target: Target::Stdout, format, compression: None };
+        let options = WriteOptions::plain(Target::Stdout, format);
         let (_, encoder) = output::text(&options, &columns_of(schema))?;
         let mut sink = Self {
             address,

@@ -115,6 +115,10 @@ impl Prover<'_> {
                 needs.add(&self.subquery(&comparison.subquery.subquery, row, None).needs);
                 None
             }
+            // The laws of a built-in function do not hold for a program's own of that name.
+            Expr::ScalarFunction(call) if thence_functions::is_foreign(&call.func) => {
+                Some(format!("foreign {}", call.name()))
+            }
             Expr::ScalarFunction(call) => Some(call.name().to_owned()),
             Expr::BinaryExpr(binary) => Some(binary.op.to_string()),
             Expr::Literal(value, _) => Some(format!("{value:?}")),

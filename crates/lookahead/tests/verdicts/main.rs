@@ -47,6 +47,29 @@ fn safe_queries_are_proved_and_pass_the_audit() {
     });
 }
 
+/// The audit shows that each query is safe, whether or not it is proved.
+#[test]
+fn nineteen_in_twenty_of_a_researchers_queries_are_proved() {
+    let lines = include_str!("research.sql").lines().filter(|line| !line.starts_with("--"));
+    let file: String = lines.flat_map(|line| [line, "\n"]).collect();
+    let queries: Vec<&str> = cases(&file).map(|(_, query)| query).collect();
+    assert!(queries.len() >= 200);
+    world::run(1, |world| {
+        let mut refused = Vec::new();
+        assert_none(queries.iter().filter_map(|query| {
+            let leak = world.check(query).map(|verdict| verdict.leaks.into_iter().next());
+            if let Ok(Some(leak)) = &leak {
+                refused.push(format!("{query}\n{}", leak.error.message));
+            }
+            let is_faulted =
+                leak.and_then(|_| world.audit(query, 2)).map(|audit| audit.finding.is_some());
+            (!matches!(is_faulted, Ok(false))).then(|| format!("{query}\n{is_faulted:?}"))
+        }));
+        println!("{} of {} are refused:\n{}", refused.len(), queries.len(), refused.join("\n\n"));
+        assert!(20 * refused.len() <= queries.len());
+    });
+}
+
 /// In `leaks.sql`, each comment is how the error begins, then ` | `, then the text that it
 /// underlines.
 #[test]

@@ -2,7 +2,9 @@
 
 mod tables;
 
-use sqlparser::ast::{Expr, Ident, Query};
+use std::ops::ControlFlow;
+
+use sqlparser::ast::{Expr, Ident, Query, Select, SelectItem, SetExpr, visit_relations};
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{IsOptional, Parser, ParserError};
 use sqlparser::tokenizer::{Token, TokenWithSpan};
@@ -60,6 +62,10 @@ fn parse(parser: &mut Parser) -> ParseResult<Command> {
         tables::create_index(parser)
     } else if eat(parser, "SHOW TABLES") {
         Ok(Command::Query(terms::whole_query("SELECT table_name AS name FROM system.tables")))
+    } else if eat(parser, "SET VARIABLE") {
+        set_variable(parser)
+    } else if eat(parser, "RESET VARIABLE") {
+        Ok(Command::SetVariable { name: variable_name(parser)?, value: None })
     } else if eat(parser, "SET") {
         let name = dotted(parser)?;
         _ = eat(parser, "TO") || parser.consume_token(&Token::Eq);
@@ -96,6 +102,24 @@ fn parse(parser: &mut Parser) -> ParseResult<Command> {
     }
 }
 
+fn variable_name(parser: &mut Parser) -> ParseResult<Ident> {
+    let name = parser.parse_identifier()?;
+    Ok(Ident::with_quote_and_span('"', name.span, crate::statement::variable(&name.value)))
+}
+
+fn set_variable(parser: &mut Parser) -> ParseResult<Command> {
+    let name = variable_name(parser)?;
+    _ = eat(parser, "TO") || parser.consume_token(&Token::Eq);
+    let value = parser.parse_expr()?;
+    let has_query = visit_relations(&value, |_| ControlFlow::Break(())).is_break();
+    if !has_query {
+        return Ok(Command::SetVariable { name, value: Some(value.into()) });
+    }
+    let projection = vec![SelectItem::ExprWithAlias { expr: value, alias: "value".into() }];
+    let query = terms::query(SetExpr::Select(Select { projection, ..terms::star() }.into()));
+    Ok(Command::CreateTempTable { name, if_taken: IfTaken::Replace, query: query.into() })
+}
+
 fn starts_query(parser: &Parser, ahead: usize) -> bool {
     let next = [parser.peek_nth_token(ahead)];
     ["SELECT", "FROM", "WITH", "VALUES", "("].iter().any(|word| says(&next, word))
@@ -119,11 +143,14 @@ fn copy(parser: &mut Parser) -> ParseResult<Command> {
     if eat(parser, "WITH (") || eat(parser, "(") {
         options = parser.parse_comma_separated(|parser| {
             let name = parser.parse_identifier()?;
-            let value = match parser.peek_token().token {
-                Token::Comma | Token::RParen => "true".to_owned(),
-                _ => parser.parse_identifier()?.value,
+            let values = match parser.peek_token().token {
+                Token::Comma | Token::RParen => vec!["true".into()],
+                Token::LParen => {
+                    parser.parse_parenthesized_column_list(IsOptional::Mandatory, false)?
+                }
+                _ => vec![parser.parse_identifier()?],
             };
-            Ok((name, value))
+            Ok((name, values.into_iter().map(|value| value.value).collect()))
         })?;
         parser.expect_token(&Token::RParen)?;
     }
@@ -152,8 +179,9 @@ fn create(parser: &mut Parser) -> ParseResult<Command> {
     let is_temporary = eat(parser, "TEMP") || eat(parser, "TEMPORARY");
     let next = parser.peek_token();
     let object = object(parser)?;
-    if is_temporary && matches!(object, Object::Table | Object::Pipeline) {
-        return parser.expected("VIEW, SOURCE or FUNCTION, as only those can be temporary", next);
+    if is_temporary && object == Object::Pipeline {
+        return parser
+            .expected("TABLE, VIEW, SOURCE or FUNCTION, as only those can be temporary", next);
     }
     let if_taken = match eat(parser, "IF NOT EXISTS") {
         true => IfTaken::Keep,
@@ -161,7 +189,13 @@ fn create(parser: &mut Parser) -> ParseResult<Command> {
         false => IfTaken::Fail,
     };
     let name = parser.parse_identifier()?;
-    if object == Object::Table {
+    if object == Object::Table && is_temporary {
+        if !eat(parser, "AS") {
+            return parser
+                .expected("AS and the query that fills the temporary table", parser.peek_token());
+        }
+        return Ok(Command::CreateTempTable { name, if_taken, query: parser.parse_query()? });
+    } else if object == Object::Table {
         return tables::create(parser, name, if_taken);
     } else if object == Object::Pipeline {
         let options = options(parser)?;

@@ -12,9 +12,8 @@ use thence_parser::clauses::AsOfClauses;
 
 use super::Binder;
 use super::from::Pair;
-use super::nodes::{columns, project};
+use super::nodes::{columns, filtered, project};
 use super::scope::Scope;
-use super::sources::filtered;
 use crate::file_table::hidden_name;
 use crate::logical::named_as;
 

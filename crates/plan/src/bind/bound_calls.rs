@@ -51,7 +51,9 @@ impl VisitorMut for CallRewriter<'_, '_> {
     }
 
     fn post_visit_expr(&mut self, term: &mut Expr) -> ControlFlow<Error> {
-        match terms::as_call(term).filter(|_| self.depth == 0).map(|(name, _)| &*name.value) {
+        let foreign = &self.binder.state.environment.definitions.foreign;
+        let name = terms::as_call(term).map(|(name, _)| &*name.value);
+        match name.filter(|name| self.depth == 0 && !foreign.contains_key(*name)) {
             Some("avg" | "mean" | "median" | "quantile_cont") => {
                 self.binder.average_times(term, self.scope)
             }

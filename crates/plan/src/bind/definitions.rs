@@ -32,7 +32,7 @@ pub fn add_function(
         return Err(query_error("two parameters have this name")
             .point(function.parameters[duplicate].0.span));
     }
-    if thence_functions::is_aggregate(&folded) {
+    if thence_functions::is_aggregate(&folded) && thence_functions::is_reserved(&folded) {
         return Err(query_error(format!("{name} is a built-in aggregate"))
             .help("choose another name")
             .point(name.span));

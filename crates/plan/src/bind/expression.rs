@@ -131,10 +131,10 @@ impl VisitorMut for Resolver<'_> {
         if self.around.terms > EXPRESSION_DEPTH {
             return ControlFlow::Break(too_many_operators());
         }
-        self.around.aggregates += usize::from(is_aggregate(expr));
         if self.around.queries == 0 {
             respelling::before_names(expr);
         }
+        self.around.aggregates += usize::from(is_aggregate(expr));
         match expr {
             Expr::Lambda(lambda) => {
                 self.parameters.extend(lambda.params.iter().map(|p| p.name.clone()))
@@ -225,6 +225,12 @@ impl Resolver<'_> {
                 Some(column) => return Ok(with_fields(column.expr.clone(), &parts[1..], span)),
                 None if parts.len() > 1 && !scope.of_table(&folded).is_empty() => {
                     return Err(scope.missing(Some(first), &parts[1]));
+                }
+                // DuckDB names the column of a series after its function.
+                None if matches!(&*folded, "range" | "generate_series")
+                    && let Some(column) = scope.find(Some(first), &"i".into())? =>
+                {
+                    return Ok(with_fields(column.expr.clone(), &[], span));
                 }
                 None => {}
             }

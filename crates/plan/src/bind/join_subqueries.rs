@@ -10,8 +10,7 @@ use datafusion_expr::{Expr, JoinType, LogicalPlan, LogicalPlanBuilder};
 use thence_error::{Result, query_error};
 use thence_functions::MapDataFusionError;
 
-use super::nodes::{columns, project};
-use super::sources::filtered;
+use super::nodes::{columns, filtered, project};
 use crate::file_table::hidden_name;
 
 /// The columns of enclosing queries that `term` reads, if it is a subquery.

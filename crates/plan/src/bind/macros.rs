@@ -10,11 +10,12 @@ use thence_error::{Error, ErrorCode, ErrorKind, Result, query_error};
 use thence_files::input::fold_name;
 use thence_functions::BUILT_IN;
 use thence_parser::limits::{EXPANSION, NESTING};
-use thence_parser::{Macro, Point, did_you_mean, terms};
+use thence_parser::{GET_VARIABLE, Macro, Point, did_you_mean, terms};
 
 use super::expression::{Resolver, flow};
 use super::respelling;
 use super::scope::Scope;
+use crate::definitions::Definitions;
 use crate::logical::WATERMARK;
 
 impl Resolver<'_> {
@@ -33,7 +34,13 @@ impl Resolver<'_> {
             *term = terms::call(thence_functions::SUMMABLE.into(), [terms::take(term)]);
         }
         if !self.definitions.has_function(&name) {
-            if respelling::over_window(&name, function) {
+            if name == GET_VARIABLE {
+                *expr = self.variable(expr).point(span)?;
+                return self.resolve(expr);
+            } else if respelling::over_window(&name, function) {
+                return Ok(());
+            } else if let Some(respelled) = respelling::respelled_call(&name, function) {
+                *expr = respelled;
                 return Ok(());
             } else if let Some((name, mut calls)) = respelling::in_parts(&name, function) {
                 if name == "make_array" {
@@ -43,12 +50,16 @@ impl Resolver<'_> {
                 return Ok(());
             }
         }
-        let user_macro =
-            self.definitions.macros.get(&name).map(|definition| (**definition).clone());
-        if let Some(definition) =
-            user_macro.or_else(|| thence_functions::built_in_macro(&name, count))
+        let definitions = self.definitions;
+        let is_foreign = definitions.foreign.contains_key(&name);
+        if let Some(definition) = definitions.macros.get(&name) {
+            *expr = self.expand(&name, definition, function, definitions).point(span)?;
+        } else if !is_foreign
+            && let Some(definition) = thence_functions::built_in_macro(&name, count)
         {
-            *expr = self.expand(&name, &definition, function).point(span)?;
+            // Whatever the user has defined, a built-in macro calls built-in functions.
+            *expr =
+                self.expand(&name, &definition, function, &Definitions::default()).point(span)?;
         } else if (name.as_str(), count, self.around.macros) == ("watermark", 0, 0)
             && !self.definitions.foreign.contains_key(&name)
         {
@@ -98,8 +109,36 @@ impl Resolver<'_> {
         Ok(())
     }
 
-    /// Returns a macro's body, with the call's arguments substituted for its parameters.
-    fn expand(&mut self, name: &str, definition: &Macro, call: &Function) -> Result<Expr> {
+    /// Returns an expression for the variable that a call of `getvariable` names.
+    fn variable(&self, call: &Expr) -> Result<Expr> {
+        let name = match terms::as_call(call) {
+            Some((_, [name])) if let Some(Expr::Value(name)) = terms::plain(name) => {
+                name.value.clone().into_string()
+            }
+            _ => None,
+        };
+        let name = name.ok_or_else(|| query_error("getvariable takes a name in single quotes"))?;
+        let kept = Ident::with_quote('"', thence_parser::variable(&name));
+        match self.definitions.macros.get(&fold_name(&kept.value)) {
+            Some(constant) => Ok(constant.body.clone()),
+            None if self.definitions.has_temp_table(&fold_name(&kept.value)) => {
+                Ok(Expr::Subquery(terms::query(terms::all_of(terms::table(kept))).into()))
+            }
+            None => Err(query_error(format!("there is no variable {name}"))
+                .coded(ErrorCode::UndefinedObject)
+                .help("SET VARIABLE gives it a value")),
+        }
+    }
+
+    /// Returns a macro's body, with the call's arguments substituted for its parameters. The body
+    /// may call `definitions`.
+    fn expand(
+        &mut self,
+        name: &str,
+        definition: &Macro,
+        call: &Function,
+        definitions: &Definitions,
+    ) -> Result<Expr> {
         let usage = || {
             query_error(format!("the function is {name}({})", definition.parameters.join(", ")))
                 .coded(ErrorCode::UndefinedFunction)
@@ -107,7 +146,9 @@ impl Resolver<'_> {
         let FunctionArguments::List(list) = &call.args else { return Err(usage()) };
         let arguments: Option<Vec<&Expr>> = list.args.iter().map(terms::plain).collect();
         let arguments = arguments
-            .filter(|given| given.len() == definition.parameters.len())
+            .filter(|given| {
+                given.len() == definition.parameters.len() && call.within_group.is_empty()
+            })
             .ok_or_else(usage)?;
         if self.around.macros >= NESTING {
             let error =
@@ -119,7 +160,8 @@ impl Resolver<'_> {
         let mut body = definition.body.clone();
         let scopes = [Scope::empty()?];
         let parameters = definition.parameters.iter().map(Ident::new).collect();
-        let mut inner = Resolver { scopes: &scopes, aliases: None, parameters, ..*self };
+        let mut inner =
+            Resolver { scopes: &scopes, aliases: None, parameters, definitions, ..*self };
         inner.around.macros += 1;
         inner.resolve(&mut body).map_err(|mut error| {
             // The body's text may be that of an earlier script.

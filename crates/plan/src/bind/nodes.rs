@@ -38,3 +38,7 @@ pub(super) fn renamed(
         .collect();
     project(plan, columns)
 }
+
+pub(super) fn filtered(plan: LogicalPlan, test: Expr) -> Result<LogicalPlan> {
+    LogicalPlanBuilder::from(plan).filter(test).and_then(LogicalPlanBuilder::build).map_df_err()
+}

@@ -8,7 +8,7 @@ use sqlparser::ast::BinaryOperator;
 use thence_error::{ErrorCode, query_error};
 use thence_files::input::fold_name;
 use thence_functions::types::{TIMESTAMP, is_length, is_text, item_of};
-use thence_functions::{BUILT_IN, TEXT_SLICE, TIMES, external};
+use thence_functions::{BUILT_IN, INTERVAL_OVER, INTERVAL_TIMES, TEXT_SLICE, TIMES, external};
 
 use crate::logical::{as_decimal, unify};
 
@@ -18,6 +18,11 @@ pub(super) struct Operators;
 /// Plans a call of a built-in scalar function.
 fn call<T>(name: &str, operands: impl Into<Vec<Expr>>) -> Result<PlannerResult<T>> {
     Ok(PlannerResult::Planned(BUILT_IN.scalar[name].call(operands.into())))
+}
+
+/// The function that multiplies an interval by a `factor`.
+fn times(factor: &DataType) -> &'static str {
+    if factor.is_floating() || factor.is_decimal() { INTERVAL_TIMES } else { TIMES }
 }
 
 impl ExprPlanner for Operators {
@@ -48,12 +53,14 @@ impl ExprPlanner for Operators {
             Op::Divide | Op::DuckIntegerDivide if both(DataType::is_numeric) => {
                 return call("/", [left, right]);
             }
-            Op::Multiply if is_length(&types[0]) => {
-                return call(TIMES, [left, right]);
+            Op::Multiply if is_length(&types[0]) => return call(times(&types[1]), [left, right]),
+            Op::Multiply if is_length(&types[1]) => return call(times(&types[0]), [right, left]),
+            Op::Divide if is_length(&types[0]) && types[1].is_numeric() => {
+                return call(INTERVAL_OVER, [left, right]);
             }
-            Op::Multiply if is_length(&types[1]) => {
-                return call(TIMES, [right, left]);
-            }
+            Op::Arrow | Op::HashArrow => return call("json_extract", [left, right]),
+            Op::LongArrow => return call("json_extract_string", [left, right]),
+            Op::PGStartsWith => return call("starts_with", [left, right]),
             Op::BitwiseXor => return call("power", [left, right]),
             Op::AtArrow if both(|list| item_of(list).is_some()) => {
                 return call("array_has_all", [left, right]);

@@ -51,14 +51,46 @@ pub(super) fn before_names(expr: &mut Expr) {
                 chain.remove(0);
             }
             for access in chain {
+                if let AccessExpr::Subscript(ast::Subscript::Slice {
+                    lower_bound,
+                    upper_bound,
+                    stride: None,
+                }) = access
+                {
+                    lower_bound.get_or_insert_with(|| terms::expr("1"));
+                    upper_bound.get_or_insert_with(|| terms::expr("-1"));
+                }
                 if let AccessExpr::Dot(Expr::Identifier(field)) = access {
                     let index = Expr::value(Value::SingleQuotedString(field.value.clone()));
                     *access = AccessExpr::Subscript(ast::Subscript::Index { index });
                 }
             }
         }
+        Expr::Extract { field: ast::DateTimeField::Custom(part), .. } => part.quote_style = None,
+        Expr::Cast { data_type: json @ ast::DataType::JSON, .. } => {
+            *json = ast::DataType::Varchar(None)
+        }
+        Expr::Function(call) if !call.within_group.is_empty() => without_within_group(call),
         _ => {}
     }
+}
+
+/// Moves the order of `WITHIN GROUP` among the arguments, for the aggregates that take it there.
+fn without_within_group(call: &mut ast::Function) {
+    let FunctionArguments::List(list) = &mut call.args else { return };
+    let name = call.name.to_string().to_lowercase();
+    match (name.as_str(), &call.within_group[..]) {
+        ("mode" | "percentile_disc", [key]) if key.options.asc != Some(false) => {
+            list.args.insert(0, ast::FunctionArg::Unnamed(key.expr.clone().into()));
+            let plain = name.replace("percentile", "quantile");
+            call.name = vec![ast::Ident::with_span(call.name.span(), plain)].into();
+        }
+        ("listagg" | "string_agg" | "group_concat" | "list", keys) if list.clauses.is_empty() => {
+            list.clauses.push(ast::FunctionArgumentClause::OrderBy(keys.to_vec()));
+        }
+        _ => return,
+    }
+    call.within_group.clear();
 }
 
 /// The text of a number that is written out, perhaps with a sign.
@@ -223,6 +255,22 @@ pub(super) fn over_window(name: &str, call: &mut ast::Function) -> bool {
     };
     call.name = vec![ast::Ident::with_span(call.name.span(), renamed)].into();
     true
+}
+
+/// Rewrites the calls that are another function's under a name of DuckDB's, or with their
+/// arguments in another order.
+pub(super) fn respelled_call(name: &str, call: &ast::Function) -> Option<Expr> {
+    let FunctionArguments::List(list) = &call.args else { return None };
+    let arguments: Vec<&Expr> = list.args.iter().map(terms::plain).collect::<Option<_>>()?;
+    let is_format =
+        |argument: &Expr| matches!(argument, Expr::Value(value) if value.to_string().contains('%'));
+    let (name, arguments) = match (name, &arguments[..]) {
+        _ if call.over.is_some() || call.filter.is_some() => return None,
+        ("list_value", _) => ("make_array", arguments),
+        ("strftime", &[format, time]) if is_format(format) => ("strftime", vec![time, format]),
+        _ => return None,
+    };
+    Some(terms::call(ast::Ident::with_span(call.name.span(), name), arguments.into_iter().cloned()))
 }
 
 /// Returns the function and the arguments that a call stands for, if it is `struct_pack(a := x)` or

@@ -16,8 +16,8 @@ use thence_join::{Midnights, Side, Terms, TickWidth, Timing};
 use thence_parser::terms;
 
 use super::declarations::{earliest, time_domain};
+use super::nodes::filtered;
 use super::scope::Scope;
-use super::sources::filtered;
 use super::{Binder, days, later};
 use crate::file_table::FileTable;
 use crate::logical::{AsKnown, Site, What, from_inside, reads_outer_rows};

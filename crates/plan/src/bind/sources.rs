@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
+use datafusion_expr::{LogicalPlan, lit};
 use sqlparser::ast;
 use sqlparser::ast::Spanned;
 use thence_error::{Error, ErrorKind, Result, query_error};
 use thence_files::input::{Format, fold_name};
+use thence_functions::types;
 use thence_functions::types::{TIMESTAMP, is_calendar, is_text};
-use thence_functions::{MapDataFusionError, types};
 use thence_join::{Terms, TickWidth, Timing};
 use thence_parser::{Command, Point, Statement, terms};
 
-use super::derived_sources::computed_times;
+use super::computed_times::computed_times;
+use super::nodes::filtered;
 use super::{Binder, later};
 use crate::file_table::Request;
 use crate::logical::{Site, Watermarked, What};
@@ -299,10 +300,6 @@ impl Binder<'_> {
         };
         Ok(Site::plan(plan, what, self.quote(span)))
     }
-}
-
-pub(super) fn filtered(plan: LogicalPlan, test: Expr) -> Result<LogicalPlan> {
-    LogicalPlanBuilder::from(plan).filter(test).and_then(LogicalPlanBuilder::build).map_df_err()
 }
 
 /// Fails unless the known, event and deleted columns have types that suit their roles, and the

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use arrow::array::AsArray;
 use datafusion_common::DFSchema;
 use datafusion_expr::{EmptyRelation, LogicalPlan};
 use sqlparser::ast;
@@ -65,10 +66,13 @@ impl Binder<'_> {
 
     /// Resolves a stored definition's relative path against the folder where it was written.
     pub fn anchored(&self, mut request: Request) -> Request {
-        let is_file =
-            request.frame.is_none() && !request.path.contains("://") && request.path != "-";
-        if let Some(folder) = lock(&self.state.text).folder.as_ref().filter(|_| is_file) {
-            request.path = folder.join(Path::new(&request.path)).to_string_lossy().into_owned();
+        if let Some(folder) =
+            lock(&self.state.text).folder.as_ref().filter(|_| request.frame.is_none())
+        {
+            let paths = [&mut request.path].into_iter().chain(&mut request.options.more_paths);
+            for path in paths.filter(|path| !path.contains("://") && *path != "-") {
+                *path = folder.join(Path::new(path)).to_string_lossy().into_owned();
+            }
         }
         request
     }
@@ -125,6 +129,26 @@ pub fn option_text(value: &ast::Expr, environment: &BindEnvironment) -> Result<S
         }
         ast::Expr::Interval(_) => Ok(binder.duration(value)?.to_string()),
         _ => binder.name(value),
+    })
+}
+
+/// Evaluates a constant, and returns SQL for a literal of the same value and type.
+pub fn literal(value: &ast::Expr, environment: &BindEnvironment) -> Result<String> {
+    let quoted = |text: String| ast::Value::SingleQuotedString(text).to_string();
+    alone(environment, |binder| {
+        let constant = binder.constant(value.clone())?;
+        let text = thence_files::output::to_text(&constant.to_array().map_df_err()?)?;
+        let text = text
+            .as_string::<i32>()
+            .iter()
+            .next()
+            .flatten()
+            .map_or("NULL".to_owned(), |text| quoted(text.to_owned()));
+        Ok(match constant.data_type() {
+            nested if nested.is_nested() => format!("CAST({text} AS {})", types::name(&nested)),
+            // SQL's names for types leave out a timestamp's zone.
+            flat => format!("arrow_cast({text}, {})", quoted(flat.to_string())),
+        })
     })
 }
 

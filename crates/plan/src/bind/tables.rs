@@ -164,6 +164,13 @@ impl Binder<'_> {
         earlier: Option<&Arc<Scope>>,
     ) -> Result<(LogicalPlan, String)> {
         let folded = name.value.to_lowercase();
+        if let (Some('['), [argument]) = (name.quote_style, &arguments[..])
+            && let Some(ast::Expr::Subquery(query)) = terms::plain(argument)
+        {
+            let overview =
+                if folded == thence_parser::DESCRIBE { Self::describe } else { Self::summarize };
+            return Ok((overview(self, (**query).clone())?, folded));
+        }
         if matches!(folded.as_str(), "range" | "generate_series") {
             return Ok((self.series(&folded, arguments, earlier)?, folded));
         }
@@ -250,6 +257,19 @@ impl Binder<'_> {
                 request.options.text =
                     names.elem.into_iter().map(|name| self.text(name)).collect::<Result<_>>()?;
             }
+            ("path", ast::Expr::Array(paths)) => {
+                let paths: Vec<String> =
+                    paths.elem.into_iter().map(|path| self.text(path)).collect::<Result<_>>()?;
+                let mut paths = paths.into_iter();
+                request.path = paths.next().unwrap_or_default();
+                request.options.more_paths = paths.collect();
+            }
+            ("nullstr", ast::Expr::Array(texts)) => {
+                texts
+                    .elem
+                    .into_iter()
+                    .try_for_each(|text| self.reader_option(request, option, text))?;
+            }
             ("types" | "dtypes" | "column_types", ast::Expr::Dictionary(fields)) => {
                 for field in fields {
                     request.types.push((field.key.value, self.named_type(*field.value)?));
@@ -282,6 +302,10 @@ fn set_option(request: &mut Request, option: &str, text: String) -> Result<()> {
         ("header", _) => options.no_header = !flag()?,
         ("pad_rows" | "null_padding", _) => options.pad_rows = flag()?,
         ("all_varchar", _) => request.all_text = flag()?,
+        ("filename", _) => options.adds_filename = flag()?,
+        ("nullstr", _) if matches!(options.format, Some(Format::Csv | Format::Tsv)) => {
+            options.null_texts.push(text)
+        }
         ("sheet", _) => options.sheet = Some(text),
         ("text", _) => options.text = text.split(',').map(str::to_owned).collect(),
         ("decimal" | "decimal_separator", "point" | ".") => {
@@ -297,13 +321,13 @@ fn set_option(request: &mut Request, option: &str, text: String) -> Result<()> {
         }
         ("types", _) => return Err(bad("write types => {'eps': 'DOUBLE'}")),
         // DuckDB has these options, and here they are always on.
-        ("auto_detect" | "union_by_name" | "hive_partitioning", "true") => {}
+        ("auto_detect" | "union_by_name" | "hive_partitioning", "true") | ("sample_size", _) => {}
         _ => {
             return Err(query_error("there is no such argument")
                 .coded(ErrorCode::UndefinedObject)
                 .help(
                     "after the path, name any of separator, encoding, skip_rows, header, pad_rows, \
-                 sheet, decimal, date_order, text, all_varchar and types",
+                 sheet, decimal, date_order, text, all_varchar, types, nullstr and filename",
                 ));
         }
     }

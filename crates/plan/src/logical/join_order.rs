@@ -9,9 +9,10 @@ use std::collections::BTreeSet;
 
 use datafusion_common::Result;
 use datafusion_common::tree_node::Transformed;
+use datafusion_expr::expr::WindowFunction;
 use datafusion_expr::utils::{conjunction, split_conjunction};
 use datafusion_expr::{BinaryExpr, Expr, JoinType, LogicalPlan, LogicalPlanBuilder, Operator};
-use datafusion_functions_window::row_number::row_number;
+use thence_functions::BUILT_IN;
 
 use super::names::{Names, columns};
 use super::{KeyPair, is_lateral, is_timed, reads_outer_rows};
@@ -85,7 +86,8 @@ impl<'p> Chain<'p> {
         let mut relations: Vec<LogicalPlan> = self.relations.into_iter().cloned().collect();
         // A stable sort leaves the rows of the last relation in order by itself.
         for relation in &mut relations[..moved - 1] {
-            let (call, number) = names.give(row_number(), "row");
+            let numbering = WindowFunction::new(BUILT_IN.window["row_number"].clone(), Vec::new());
+            let (call, number) = names.give(numbering.into(), "row");
             *relation = LogicalPlanBuilder::from(relation.clone()).window([call])?.build()?;
             numbers.push(number.sort(true, false));
         }

@@ -98,10 +98,8 @@ impl BodyWriter {
                 } else {
                     OutputFormat::Jsonl
                 };
-                let (header, encoder) = output::text(
-                    &WriteOptions { target: Target::Stdout, format, compression: None },
-                    &columns,
-                )?;
+                let (header, encoder) =
+                    output::text(&WriteOptions::plain(Target::Stdout, format), &columns)?;
                 self.bytes = if columns.is_empty() { Vec::new() } else { header };
                 self.text = Some(encoder);
                 if self.format == ResultFormat::Json {

@@ -101,7 +101,7 @@ impl SessionCommand {
             ["close", "all"] => Self::Nothing("CLOSE CURSOR ALL"),
             ["deallocate", .., statement] => Self::Deallocate(bare(statement)),
             ["discard", "all"] => Self::Discard,
-            ["set" | "reset", "thence", ..] | ["show", "tables"] => return Ok(None),
+            ["set" | "reset", "thence" | "variable", ..] | ["show", "tables"] => return Ok(None),
             ["set", "session", "characteristics", "as", "transaction", ref modes @ ..] => {
                 match Access::of_modes(modes)? {
                     Some(access) => {

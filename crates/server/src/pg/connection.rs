@@ -459,7 +459,7 @@ impl<'w> Connection<'w> {
                 StatementEvent::Item(PortalItem::Rows(rows)) => portal.rows = rows,
                 StatementEvent::Item(PortalItem::Columns(_)) => {}
                 StatementEvent::End((outcome, catalog)) => {
-                    if bound.statement.defines() {
+                    if bound.statement.may_change_session() {
                         self.client.catalog = catalog;
                     }
                     outcome.notices.iter().for_each(|notice| self.wire.notice(notice));
