@@ -12,6 +12,7 @@ from workloads import Pair
 
 MICROS = pl.Datetime("us")
 WINDOW_DAYS = [1, 7, 30]
+HORIZON_SECONDS = [0, 1, 5, 30, 60]
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,54 @@ def thence_fraud() -> str:
         WHERE r.shop = l.shop AND arrived <= l.ts AND {recent(max(WINDOW_DAYS))})"""
 
 
+def sql_markouts() -> str:
+    mids = "".join(f", (q{s}.bid + q{s}.ask) / 2 AS mid{s}" for s in HORIZON_SECONDS)
+    joins = "".join(
+        f" ASOF LEFT JOIN r q{s} ON l.sym = q{s}.sym AND l.ts + INTERVAL {s} SECOND >= q{s}.ts"
+        for s in HORIZON_SECONDS
+    )
+    return f"SELECT l.*{mids} FROM l{joins}"
+
+
+def polars_markouts(trades: pl.LazyFrame, quotes: pl.LazyFrame) -> pl.LazyFrame:
+    """Moves the quotes back by each horizon, so that the trades stay as they are."""
+    rows = trades.set_sorted("ts")
+    for seconds in HORIZON_SECONDS:
+        mid = ((col("bid") + col("ask")) / 2).alias(f"mid{seconds}")
+        moved = quotes.select("sym", col("ts") - pl.duration(seconds=seconds), mid)
+        rows = rows.join_asof(moved.set_sorted("ts"), on="ts", by="sym", check_sortedness=False)
+    return rows
+
+
+def polars_factors(prices: pl.LazyFrame, _: pl.LazyFrame) -> pl.LazyFrame:
+    """Relies on each firm's prices being in order of date."""
+    by_firm = {
+        "change": col("close") / col("close").shift(20) - 1,
+        "mean": col("close").rolling_mean(60, min_samples=1),
+        "spread": col("close").rolling_std(60, min_samples=2),
+        "high": col("close").rolling_max(252, min_samples=1),
+        "middle": col("close").rolling_median(60, min_samples=1),
+    }
+    by_date = {
+        "place": col("mean").round(6).rank("min"),
+        "score": (col("high") - col("high").mean()) / col("high").std(),
+    }
+    for key, columns in [("tic", by_firm), ("date", by_date)]:
+        prices = prices.with_columns(value.over(key).alias(name) for name, value in columns.items())
+    return prices
+
+
+FACTORS = """
+    WITH moving AS (
+      SELECT *, close / lag(close, 20) OVER firm - 1 AS change,
+             avg(close) OVER (firm ROWS 59 PRECEDING) AS mean,
+             stddev(close) OVER (firm ROWS 59 PRECEDING) AS spread,
+             max(close) OVER (firm ROWS 251 PRECEDING) AS high,
+             median(close) OVER (firm ROWS 59 PRECEDING) AS middle
+      FROM l WINDOW firm AS (PARTITION BY tic ORDER BY date))
+    SELECT *, rank() OVER (day ORDER BY round(mean, 6)) AS place,
+           (high - avg(high) OVER day) / stddev(high) OVER day AS score
+    FROM moving WINDOW day AS (PARTITION BY date)"""
 RANGE_JOIN = "SELECT l.*, weight FROM l JOIN r ON l.tic = r.tic AND date >= since AND date < until"
 
 JOBS = {
@@ -215,5 +264,21 @@ JOBS = {
         thence=RANGE_JOIN,
         duckdb=RANGE_JOIN,
         polars=polars_spells,
+    ),
+    "markouts": FeatureJob(
+        make=minute_ticks,
+        features=[f"mid{seconds}" for seconds in HORIZON_SECONDS],
+        tag="size",
+        thence=sql_markouts(),
+        duckdb=sql_markouts(),
+        polars=polars_markouts,
+    ),
+    "factors": FeatureJob(
+        make=memberships,
+        features=["change", "mean", "spread", "high", "middle", "place", "score"],
+        tag="volume",
+        thence=FACTORS,
+        duckdb=FACTORS,
+        polars=polars_factors,
     ),
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times two jobs on ticks beside QuestDB, which has an operator for each. Needs Java 17.
+"""Times three jobs on ticks beside QuestDB, which has an operator for each. Needs Java 17.
 
 QuestDB is a warm server with its tables loaded. thence is a new process that reads Parquet. Both
 reduce the joined rows to one number. Exits 1 where the numbers differ.
@@ -22,12 +22,15 @@ from pathlib import Path
 from urllib.parse import quote
 from urllib.request import urlopen
 
-from feature_jobs import JOBS
+from feature_jobs import HORIZON_SECONDS, JOBS
 
 TOTAL = "SELECT sum(n) + sum(mean) + sum(high) FROM"
+MIDS = " + ".join(f"sum(mid{seconds})" for seconds in HORIZON_SECONDS)
+HORIZONS = ", ".join(f"{seconds}s" for seconds in HORIZON_SECONDS)
 OURS = {
     "as-of": "SELECT sum(bid) FROM l ASOF JOIN r USING (sym, ts)",
     "quotes": f"{TOTAL} ({JOBS['quotes'].thence})",
+    "markouts": f"SELECT {MIDS} FROM ({JOBS['markouts'].thence})",
 }
 THEIRS = {
     # With this many symbols, the join takes many times as long without the hint.
@@ -36,6 +39,8 @@ THEIRS = {
         SELECT count(bid) n, avg(bid) mean, max(ask) high
         FROM l WINDOW JOIN r ON (l.sym = r.sym)
         RANGE BETWEEN 59999999 microseconds PRECEDING AND CURRENT ROW EXCLUDE PREVAILING)""",
+    "markouts": f"""SELECT sum((bid + ask) / 2)
+        FROM l HORIZON JOIN r ON (l.sym = r.sym) LIST ({HORIZONS}) AS h""",
 }
 
 
@@ -109,7 +114,7 @@ def main() -> int:
             ours, answer = warm_median(partial(thence, query), args.runs)
             if not math.isclose(answer, expected, rel_tol=1e-9):
                 sys.exit(f"{job}: thence gives {answer}, and QuestDB {expected}")
-            print(f"{job:8}thence{ours:6.2f} s  QuestDB{theirs:6.2f} s  lead {theirs / ours:.2f}x")
+            print(f"{job:9}thence{ours:6.2f} s  QuestDB{theirs:6.2f} s  lead {theirs / ours:.2f}x")
     return 0
 
 

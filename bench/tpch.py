@@ -40,7 +40,7 @@ def time_thence(thence: Path, folder: Path, query: str, out: Path) -> float:
     return time.perf_counter() - start
 
 
-def time_duckdb(folder: Path, query: str) -> tuple[float, list[tuple]]:
+def time_duckdb(folder: Path, query: str) -> tuple[float, list[tuple[object, ...]]]:
     db = duckdb.connect(config={"file_search_path": str(folder)})
     db.execute("SET enable_progress_bar = false")
     start = time.perf_counter()
@@ -48,7 +48,7 @@ def time_duckdb(folder: Path, query: str) -> tuple[float, list[tuple]]:
     return time.perf_counter() - start, rows
 
 
-def agree(ours: list[tuple], theirs: list[tuple]) -> bool:
+def agree(ours: list[tuple[object, ...]], theirs: list[tuple[object, ...]]) -> bool:
     def same(one: object, other: object) -> bool:
         if isinstance(one, float) or isinstance(other, float):
             return math.isclose(float(str(one)), float(str(other)), rel_tol=1e-9)
@@ -83,7 +83,9 @@ def main() -> None:
             sys.exit(f"the results of query {number} differ")
         mine, peer = statistics.median(ours), statistics.median(theirs)
         totals = [totals[0] + mine, totals[1] + peer]
-        print(f"{number:3}  thence {mine:5.2f} s  DuckDB {peer:5.2f} s  {mine / peer:5.2f}x as long")
+        print(
+            f"{number:3}  thence {mine:5.2f} s  DuckDB {peer:5.2f} s  {mine / peer:5.2f}x as long"
+        )
     mine, peer = totals
     print(f"all  thence {mine:5.2f} s  DuckDB {peer:5.2f} s  {mine / peer:5.2f}x as long")
 
