@@ -397,6 +397,7 @@ SELECT k, sum(x) AS total FROM 't.csv' GROUP BY 1 HAVING total > 15
 SELECT DISTINCT ON (k) k, x FROM 't.csv' ORDER BY k, day DESC
 SELECT x FROM 't.csv' QUALIFY row_number() OVER (PARTITION BY k ORDER BY day DESC) = 1
 SELECT x FROM 't.csv' ORDER BY y DESC NULLS FIRST LIMIT 2 OFFSET 1
+SELECT rank() OVER (month ORDER BY x) FROM 't.csv' WINDOW month AS (PARTITION BY month(day))
 SELECT x FROM 't.csv' ORDER BY x FETCH FIRST 2 ROWS ONLY
 SELECT x FROM 't.csv' ORDER BY x LIMIT 50%
 SELECT x FROM 't.csv' WHERE x > ALL (SELECT x FROM 't.csv' WHERE k = 'a')

@@ -90,6 +90,7 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
             .or_else(|| bare_from(before, rest))
             .or_else(|| bare_filter(before, rest))
             .or_else(|| shorthands::needless(before, rest))
+            .or_else(|| shorthands::window_name(before, rest))
             .or_else(|| shorthands::overview(before, rest))
             .or_else(|| exclusion::respell(before, rest))
         {

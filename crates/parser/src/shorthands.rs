@@ -7,7 +7,8 @@
 //! t USING SAMPLE 5                     (the five rows of t whose numbers have the least hashes)
 //! ```
 
-use sqlparser::tokenizer::{Token, TokenWithSpan};
+use sqlparser::keywords::Keyword;
+use sqlparser::tokenizer::{Token, TokenWithSpan, Word};
 use thence_error::{Result, query_error};
 
 use crate::Point;
@@ -53,6 +54,16 @@ pub fn overview(before: &Tokens, rest: &Tokens) -> Respelled {
         () => "SELECT * FROM # ( ( SELECT * FROM ? ) )",
     };
     Some((length, spell(template, name, &[subject], rest[0].span)))
+}
+
+/// Makes a plain name of the word in `OVER (day …)`, which sqlparser would take for a keyword.
+pub fn window_name(before: &Tokens, rest: &Tokens) -> Respelled {
+    let Token::Word(word) = &rest[0].token else { return None };
+    let is_clause = says_any(rest, &["PARTITION", "ORDER", "ROWS", "RANGE", "GROUPS"]);
+    (says(last(before, 2), "OVER (") && !is_clause).then(|| {
+        let name = Word { keyword: Keyword::NoKeyword, ..word.clone() };
+        (1, vec![TokenWithSpan::new(Token::Word(name), rest[0].span)])
+    })
 }
 
 /// Whether this is the `->` of JSON, which sqlparser would take for a lambda's.
