@@ -294,8 +294,8 @@ def test_the_joins_windows_give_what_trying_every_pair_does(thence, run):
     tables(rng, 80, 300, shops=3)
     flags, rows = [
         (["--append-only"], SOURCES["appended"][1]),
-        (["--delay", "5h"], SOURCES["delayed"][1]),
-        (["--strict"], "FROM pay WHERE arrived < t"),
+        (["--append-only", "--delay", "5h"], SOURCES["delayed"][1]),
+        (["--append-only", "--strict"], "FROM pay WHERE arrived < t"),
         (["--id", "id"], f"FROM pay WHERE arrived <= t {LATEST.format('id')} OR id IS NULL"),
     ][run % 4]
     thence(

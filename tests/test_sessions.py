@@ -29,6 +29,30 @@ def test_a_temporary_table_keeps_the_rows_that_it_was_given(thence):
         rows("FROM kept", db)
 
 
+def test_no_row_goes_to_the_table_that_a_temporary_one_hides(thence):
+    db = library.connect("db")
+    db.sql("CREATE TABLE t AS SELECT 1 AS x; CREATE TEMP TABLE t AS SELECT 2 AS x")
+    with pytest.raises(library.Error, match="t is a temporary table"):
+        db.sql("INSERT INTO t VALUES (3)")
+    assert rows("DROP TABLE t; FROM t", db) == [(1,)]
+
+
+def test_a_summary_takes_columns_of_any_type():
+    values = (
+        r"[1] a, {'x': 1} b, NULL c, true d, INTERVAL 1 DAY e, '\x00ff'::BLOB f, 1.5::DECIMAL g"
+    )
+    found = rows(f"SELECT max, null_percentage FROM (SUMMARIZE SELECT {values})")
+    assert [nulls for _, nulls in found] == [0, 0, 100, 0, 0, 0, 0]
+    assert [greatest for greatest, _ in found[:6]] == [
+        "[1]",
+        "{'x': 1}",
+        None,
+        "true",
+        "1 day",
+        "00ff",
+    ]
+
+
 @pytest.mark.parametrize(
     "value",
     [

@@ -10,7 +10,7 @@ use datafusion_expr::{Expr, LogicalPlan};
 use sqlparser::ast::{Ident, Query};
 use thence_error::{Error, ErrorCode, ErrorKind, Result, Retry, lock, query_error};
 use thence_exec::Runner;
-use thence_files::input::Frame;
+use thence_files::input::{Frame, fold_name};
 use thence_functions::Caller;
 use thence_join::{Midnights, Side, Timing};
 use thence_parser::ScriptText;
@@ -118,6 +118,12 @@ impl Environment {
     }
 
     pub(crate) fn table(&self, name: &Ident) -> Result<Arc<Table>> {
+        // Otherwise the change would go to any stored table that the temporary one hides.
+        if self.catalog.definitions.has_temp_table(&fold_name(&name.value)) {
+            let error =
+                query_error(format!("{name} is a temporary table, which cannot be changed"));
+            return Err(error.help("make it again, with CREATE OR REPLACE TEMP TABLE"));
+        }
         Ok(self.catalog.database()?.store.table(self.stored()?.folder_of(name)?))
     }
 

@@ -225,7 +225,12 @@ impl Keys {
             let hash = if round == 0 { hash } else { state.hash_one(hash) };
             (((hash >> 32) * count as u64) >> 32) as u32
         };
-        self.hashes().into_iter().map(bucket).collect()
+        let mut hashes = self.hashes();
+        // A null key has the hash of zero, from which no round would part it.
+        if let Some(nulls) = self.entry_array().nulls().filter(|_| self.null_is_key) {
+            (!nulls.inner()).set_indices().for_each(|row| hashes[row] = !hashes[row]);
+        }
+        hashes.into_iter().map(bucket).collect()
     }
 
     /// Turns a value for each entry into a value for each row.
@@ -282,6 +287,14 @@ impl KeyBuilder {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn some_round_parts_a_null_key_from_zero() {
+        let keys = Keys::integers_or_null(Int64Array::from(vec![Some(0), None, None]));
+        let rounds: Vec<_> = (0..4).map(|round| keys.buckets(64, round)).collect();
+        assert!(rounds.iter().all(|buckets| buckets[1] == buckets[2]));
+        assert!(rounds.iter().any(|buckets| buckets[0] != buckets[1]));
+    }
 
     #[test]
     fn parts_round_trip() {

@@ -12,7 +12,13 @@ use crate::logical;
 
 /// Each column of a summary, and its aggregate for `field`.
 fn statistics(field: &Field) -> [(&'static str, String); 12] {
-    let x = Ident::with_quote('"', field.name());
+    let name = Ident::with_quote('"', field.name());
+    // Bytes need not be text.
+    let x = if field.data_type().is_binary() {
+        format!("encode({name}, 'hex')")
+    } else {
+        name.to_string()
+    };
     let literal = |text: &str| Value::SingleQuotedString(text.to_owned()).to_string();
     let text_if = |applies: bool, aggregate: String| {
         format!("CAST({} AS VARCHAR)", if applies { &aggregate } else { "NULL" })
