@@ -219,7 +219,7 @@ SELECT tic, last_day(date) AS t, sum(volume) AS volume FROM prices GROUP BY ALL;
 SELECT tic, last_day(date) AS t, last(close ORDER BY date) AS close FROM prices GROUP BY ALL;
 SELECT tic, date_trunc('month', date) + INTERVAL 1 MONTH AS t, avg(close) AS mean FROM prices GROUP BY ALL;
 SELECT tic, date_trunc('week', date)::DATE + 6 AS t, max(close) AS high FROM prices GROUP BY ALL;
-SELECT tic, date_trunc('quarter', date) + INTERVAL 3 MONTH - INTERVAL 1 DAY AS t, count(*) AS days FROM prices GROUP
+SELECT tic, (date_trunc('quarter', date) + INTERVAL 3 MONTH)::DATE - 1 AS t, count(*) AS days FROM prices GROUP
   BY ALL UNION ALL SELECT tic, date, 0 FROM prices;
 WITH m AS (SELECT tic, last_day(date) AS t, arg_max(close, date) AS close FROM prices GROUP BY ALL) SELECT tic, t,
   close / lag(close) OVER (PARTITION BY tic ORDER BY t) - 1 AS ret FROM m;
