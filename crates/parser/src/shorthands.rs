@@ -23,11 +23,12 @@ pub const SAMPLE_ORDER: &str = "sample order";
 
 /// Drops the words that change nothing here.
 pub fn needless(before: &Tokens, rest: &Tokens) -> Respelled {
-    let follows_as = says(last(before, 1), "AS")
-        && says(&before[last_of(before, &["WITH", "SELECT"])..], "WITH");
+    let follows_as = || {
+        says(last(before, 1), "AS") && says(&before[last_of(before, &["WITH", "SELECT"])..], "WITH")
+    };
     let count = match () {
-        () if follows_as && says(rest, "MATERIALIZED (") => 1,
-        () if follows_as && says(rest, "NOT MATERIALIZED (") => 2,
+        () if says(rest, "MATERIALIZED (") && follows_as() => 1,
+        () if says(rest, "NOT MATERIALIZED (") && follows_as() => 2,
         () if says(rest, "LATERAL")
             && says_any(&rest[1..], &["unnest (", "range (", "generate_series ("]) =>
         {
