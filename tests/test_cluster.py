@@ -41,6 +41,18 @@ QUERIES = [
     f"SELECT k, e % 3, count(*), sum(a), avg(t), min(k) FILTER (t > 9) FROM {L} GROUP BY ALL",
     f"SELECT t, list(a), median(e), count(DISTINCT k) FROM {L} GROUP BY t",
     f"SELECT *, lag(a) OVER (PARTITION BY k ORDER BY e), rank() OVER (ORDER BY t) FROM {L}",
+    "SELECT k, product(1 + a / 1e5), kurtosis(a), mad(e), quantile_disc(t, [0.1, 0.9]), "
+    "weighted_avg(a, e), approx_count_distinct(t), arg_max(a, t, 3), regr_slope(a / 7, t), "
+    f"stddev(a / 7), sum(a / 7) FROM {L} GROUP BY k",
+    "SELECT ewma(a, 0.1) OVER w, ewm_std(a, 0.1) OVER w, fill(t) OVER w, "
+    "last_value(t IGNORE NULLS) OVER w, corr(a, t) OVER (w ROWS 9 PRECEDING EXCLUDE CURRENT ROW) "
+    f"FROM {L} WINDOW w AS (PARTITION BY k ORDER BY a)",
+    "CREATE CALENDAR even AS SELECT DATE '2024-01-01' + 2 * i::INT FROM range(999) r(i); "
+    "SELECT add_business_days(DATE '2024-02-01', e, 'even'), printf('%05d', a), hash(k), "
+    f"try(k::INT), json_extract('[' || a || ']', '$[0]') FROM {L}",
+    f"FROM {L} ASOF FULL JOIN {R} ON l.k = r.k AND l.t >= r.t",
+    f"SELECT l.e, sum(b / 7) FROM {L} JOIN {R} ON l.k = r.k AND r.t BETWEEN l.t - 5 AND l.t "
+    "GROUP BY 1",
     f"PIVOT (SELECT k, e % 4 AS c, a FROM {L}) ON c USING sum(a)",
     f"SELECT k, e FROM {L} UNION SELECT k, e FROM {R} UNION ALL SELECT 'x', unnest([1, 2])",
     f"FROM {L} ORDER BY e DESC LIMIT 100 OFFSET 7",

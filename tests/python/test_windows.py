@@ -79,8 +79,15 @@ def test_a_partition_larger_than_memory_gives_the_same_rows(window):
         "median(x) OVER (w ROWS BETWEEN 5 FOLLOWING AND 9 FOLLOWING)",
         "stddev(x) OVER (w ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)",
         "last_value(x) OVER (w ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)",
+        "lag(x, k) OVER w", "lead(x, 40 - 30 * k IGNORE NULLS) OVER w",
+        "avg(x) OVER (w ROWS BETWEEN 70 PRECEDING AND 90 FOLLOWING EXCLUDE CURRENT ROW)",
+        "stddev(x) OVER (w ROWS BETWEEN 30 PRECEDING AND 30 FOLLOWING EXCLUDE TIES)",
+        "last_value(x) OVER (w ROWS 5 PRECEDING EXCLUDE CURRENT ROW)",
+        *(f"{call} OVER (w ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)"
+          for call in ["median(x)", "quantile_cont(x, 0.1) FILTER (k > 0)", "mode(round(x, 4))"]),
     ]  # fmt: skip
     if window:
+        calls += ["fill(x) OVER w", "fill(CASE WHEN x > 103 THEN x END) OVER w"]
         calls += [
             f"{name}() OVER w" for name in ["rank", "dense_rank", "percent_rank", "cume_dist"]
         ]
@@ -91,8 +98,12 @@ def test_a_partition_larger_than_memory_gives_the_same_rows(window):
     pd.testing.assert_frame_equal(
         result(query, frame, memory="2MB"), result(query, frame), check_exact=True
     )
-    with pytest.raises(thence.Error, match="does not fit in memory"):
-        result(query.replace("SELECT", "SELECT lag(x, k) OVER w,"), frame, memory="2MB")
+
+
+def test_a_quantile_of_a_whole_partition_spills():
+    query = """SELECT DISTINCT median(x) OVER (), quantile_cont(x, 0.25) OVER ()
+               FROM (SELECT (i * 7919 % 400001)::DOUBLE AS x FROM range(400001))"""
+    assert list(thence.connect(memory="2MB").sql(query).rows()) == [(200_000, 100_000)]
 
 
 def test_one_groups_quantile_spills():

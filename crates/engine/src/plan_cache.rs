@@ -12,9 +12,12 @@ use thence_parser::Literal;
 use thence_plan::definitions::Version;
 use thence_plan::reusable::ReusablePlan;
 use thence_plan::shape::Shape;
+use thence_runtime::{Reservation, Resources};
 
 const MAX_QUERIES: usize = 256;
 const MAX_BYTES: usize = 16 << 20;
+/// The plans may take one part in this many of the memory.
+const MEMORY_SHARE: usize = 16;
 
 /// All that a query's plan depends on, but for its tables' definitions.
 #[derive(PartialEq)]
@@ -58,7 +61,7 @@ pub(crate) struct PreparedQuery {
 
 struct Cached {
     hash: u64,
-    bytes: usize,
+    memory: Reservation,
     prepared: Arc<PreparedQuery>,
 }
 
@@ -92,21 +95,23 @@ impl PlanCache {
         Some(prepared)
     }
 
-    /// Adds a query, in place of any that has the same key.
-    pub(crate) fn insert(&self, prepared: PreparedQuery) {
+    /// Adds a query, in place of any that has the same key. It is left out if the memory pool is full.
+    pub(crate) fn insert(&self, prepared: PreparedQuery, resources: &Resources) {
         let hash = self.hasher.hash_one(&prepared.key.query);
         // A generic plan may join the specific one.
         let bytes = 2 * lock(&prepared.specific).plan.bytes();
-        if bytes > MAX_BYTES {
+        let max_bytes = MAX_BYTES.min(resources.memory / MEMORY_SHARE);
+        let mut memory = resources.reservation();
+        if bytes > max_bytes || !memory.try_resize(bytes) {
             return;
         }
         let mut queries = lock(&self.queries);
         queries.retain(|cached| cached.hash != hash || cached.prepared.key != prepared.key);
-        queries.push_front(Cached { hash, bytes, prepared: Arc::new(prepared) });
+        queries.push_front(Cached { hash, memory, prepared: Arc::new(prepared) });
         let mut total = 0;
         let fits = |cached: &&Cached| {
-            total += cached.bytes;
-            total <= MAX_BYTES
+            total += cached.memory.bytes();
+            total <= max_bytes
         };
         let kept = queries.iter().take(MAX_QUERIES).take_while(fits).count();
         let evicted = queries.split_off(kept);

@@ -68,7 +68,10 @@ impl Environment {
                     confirm(&known, &specific);
                     *lock(&known.specific) = specific;
                 }
-                None => cache.insert(self.new_query(key, specific, bound.notices.clone())),
+                None => {
+                    let query = self.new_query(key, specific, bound.notices.clone());
+                    cache.insert(query, &self.runner.pool.resources);
+                }
             }
         }
         Ok((plan, bound.notices))

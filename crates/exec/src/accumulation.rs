@@ -19,9 +19,9 @@ use thence_functions::order::{canonical, has_sort_form, normal};
 use thence_functions::{MapDataFusionError, exactly, external, fit_results};
 use thence_kernels::KeyTable;
 
-use crate::accumulators::{ContinuousPercentile, Determination, Dispersion, Extreme, Quantile};
+use crate::accumulators::{ContinuousPercentile, Dispersion, Extreme, Quantile, Regression};
 use crate::batch::record;
-use crate::exact_groups::ExactGroups;
+use crate::exact_groups::{ExactGroup, ExactGroups};
 use crate::expression::with_types;
 use crate::{Batch, keys};
 
@@ -81,7 +81,17 @@ impl Aggregate {
 
     /// Creates an accumulator for a single group.
     pub fn accumulator(&self) -> Result<Box<dyn Accumulator>> {
-        accumulator(&self.function)
+        self.exact()
+            .map_or_else(|| accumulator(&self.function), |exact| Ok(Box::new(ExactGroup(exact))))
+    }
+
+    /// Casts a saved state to the types that the aggregate has now.
+    pub fn current_state(&self, state: &[ArrayRef]) -> Result<Vec<ArrayRef>> {
+        if self.exact().is_some() {
+            Ok(state.to_vec())
+        } else {
+            current_state(&self.function, state)
+        }
     }
 
     fn exact(&self) -> Option<ExactGroups> {
@@ -152,7 +162,7 @@ fn ours(function: &AggregateFunctionExpr) -> Result<Option<Box<dyn Accumulator>>
                 best: ScalarValue::try_from(&data_type).map_df_err()?,
             }))
         }
-        "regr_r2" => Some(Box::new(Determination(function.create_accumulator().map_df_err()?))),
+        _ if let Some(regression) = Regression::named(name) => Some(Box::new(regression)),
         "percentile_cont" if function.is_distinct() => {
             return Err(query_error("a quantile of DISTINCT values cannot be a window function"));
         }
@@ -233,10 +243,7 @@ impl Accumulation {
             table.intern(&keys::whole(&columns, 0)?);
             self.kept.get_or_insert_default().push(record(columns, seen.num_rows())?);
         }
-        if self.aggregate.exact().is_some() {
-            return self.merge(first, state);
-        }
-        let current = current_state(&self.aggregate.function, state.columns())?;
+        let current = self.aggregate.current_state(state.columns())?;
         self.merge(first, &record(current, state.num_rows())?)
     }
 

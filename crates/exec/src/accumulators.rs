@@ -239,35 +239,85 @@ pub fn of_pairs(name: &str) -> Option<fn(Comoments) -> Option<f64>> {
     })
 }
 
-/// `regr_r2`, which is 1 where y does not vary. DataFusion's accumulator gives a null there.
+/// A running covariance or regression, by Welford's method. Unlike DataFusion's accumulators, it
+/// takes up a saved state as it is.
 #[derive(Debug)]
-pub struct Determination(pub Box<dyn Accumulator>);
+pub struct Regression {
+    finish: fn(Comoments) -> Option<f64>,
+    /// Whether the state leaves out the squares.
+    is_covariance: bool,
+    count: u64,
+    /// These two have x first, and then y.
+    means: [f64; 2],
+    squares: [f64; 2],
+    products: f64,
+}
 
-impl Accumulator for Determination {
+impl Regression {
+    pub fn named(name: &str) -> Option<Self> {
+        let finish = match name {
+            "regr_avgx" => |pairs: Comoments| Some(pairs.means()[0]),
+            "regr_avgy" => |pairs: Comoments| Some(pairs.means()[1]),
+            "corr" => return None,
+            _ => of_pairs(name)?,
+        };
+        let is_covariance = name.starts_with("covar");
+        Some(Self {
+            finish,
+            is_covariance,
+            count: 0,
+            means: [0.0; 2],
+            squares: [0.0; 2],
+            products: 0.0,
+        })
+    }
+}
+
+impl Accumulator for Regression {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        self.0.update_batch(values)
+        let [ys, xs] = [0, 1].map(|argument| values[argument].as_primitive::<Float64Type>());
+        for pair in xs.iter().zip(ys).filter_map(|(x, y)| Some([x?, y?])) {
+            self.count += 1;
+            let before = [0, 1].map(|axis| pair[axis] - self.means[axis]);
+            for axis in 0..2 {
+                self.means[axis] += before[axis] / self.count as f64;
+                self.squares[axis] += before[axis] * (pair[axis] - self.means[axis]);
+            }
+            self.products += before[0] * (pair[1] - self.means[1]);
+        }
+        Ok(())
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        match self.0.state()?[..] {
-            [_, _, _, ScalarValue::Float64(Some(x)), ScalarValue::Float64(Some(0.0)), _]
-                if x != 0.0 =>
-            {
-                Ok(if x.is_nan() { x } else { 1.0 }.into())
-            }
-            _ => self.0.evaluate(),
-        }
+        let Self { count, means, squares, products, .. } = *self;
+        let pairs =
+            Comoments { count: count as f64, pivots: means, sums: [0.0; 2], squares, products };
+        Ok((count > 0).then(|| (self.finish)(pairs)).flatten().into())
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {
-        self.0.state()
+        let Self { means: [x, y], squares: [xx, yy], products, .. } = *self;
+        let floats =
+            if self.is_covariance { vec![y, x, products] } else { vec![x, y, xx, yy, products] };
+        Ok([self.count.into()].into_iter().chain(floats.into_iter().map(Into::into)).collect())
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
-        self.0.merge_batch(states)
+        let float = |state: &ArrayRef| state.as_primitive::<Float64Type>().value(0);
+        (self.means, self.squares, self.products) =
+            match states[1..].iter().map(float).collect::<Vec<_>>()[..] {
+                _ if self.count > 0 => {
+                    return internal_err!("only a fresh accumulator takes up a state");
+                }
+                [y, x, products] => ([x, y], [0.0; 2], products),
+                [x, y, xx, yy, products] => ([x, y], [xx, yy], products),
+                _ => return internal_err!("a saved regression has an unknown layout"),
+            };
+        self.count = states[0].as_primitive::<UInt64Type>().value(0);
+        Ok(())
     }
 
     fn size(&self) -> usize {
-        self.0.size()
+        size_of::<Self>()
     }
 }

@@ -110,13 +110,15 @@ pub struct AsOfJoin {
     pub widths: [usize; 2],
     /// The right columns that will be read.
     pub payload: Vec<usize>,
+    /// The number of its [right side](crate::right_sides::RightSide), if other joins may share that.
+    pub right_side: Option<usize>,
 }
 
 /// The two input nodes, as the join strategies read them.
 struct AsOfInputs<'a> {
     join: &'a AsOfJoin,
     nodes: &'a [Node],
-    spools: [OnceLock<Spool<'a>>; 2],
+    spools: [OnceLock<Spool>; 2],
     plan: Arc<AsOfPlan>,
     schema: RightSchema,
     query: &'a QueryContext,
@@ -239,7 +241,14 @@ impl Operator for AsOfJoin {
             query,
             batch_size,
         };
+        let shared = self.right_side.and_then(|side| query.shared_rights[side].as_ref());
+        if let Some(spooled) = shared.and_then(|shared| shared.spooled.get()) {
+            _ = inputs.spools[1].set(Spool(spooled.clone()));
+        }
         inputs.repeat(1, workers)?;
+        if let Some((shared, Spool(spooled))) = shared.zip(inputs.spools[1].get()) {
+            _ = shared.spooled.set(spooled.clone());
+        }
         let context = MatchContext {
             pool: &query.pool,
             spill_budget: &query.spill_budget,
@@ -247,9 +256,11 @@ impl Operator for AsOfJoin {
             share: &query.share,
             preferred: None,
             may_merge: query.may_retry,
+            arrangements: shared.map(|shared| &shared.arrangements),
         };
         let (strategy, matched) = Matcher::new(inputs, &plan, schema, context).matches(workers)?;
-        node.set_note(&format!("{strategy:?}").to_lowercase());
+        let sharing = if shared.is_some() { ", right side shared" } else { "" };
+        node.set_note(&format!("{strategy:?}{sharing}").to_lowercase());
         Ok(then(matched, |matched| self.emit(matched)))
     }
 

@@ -10,6 +10,7 @@ use thence_runtime::{Pool, Progress, Resources, SpillBudget, Workers};
 
 use crate::decoded::SharedColumns;
 use crate::rejects::Rejected;
+use crate::right_sides::SharedRight;
 
 /// The resources and counters of one attempt to run a plan.
 pub struct QueryContext {
@@ -19,6 +20,8 @@ pub struct QueryContext {
     pub unwatched: Progress,
     pub spill_budget: SpillBudget,
     pub(super) shared_columns: SharedColumns,
+    /// Indexed by [`crate::AsOfJoin::right_side`].
+    pub(super) shared_rights: Vec<Option<SharedRight>>,
     /// The resources that each operator holding an in-memory table may use.
     pub share: Resources,
     /// The width of the ticks of as-of joins.

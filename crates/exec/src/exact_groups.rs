@@ -7,14 +7,15 @@ use arrow::array::{Array, ArrayRef, AsArray, BinaryBuilder, BooleanArray};
 use arrow::buffer::NullBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
-use datafusion_common::{Result, internal_err, not_impl_err};
-use datafusion_expr::{EmitTo, GroupsAccumulator};
+use datafusion_common::{Result, ScalarValue, internal_err, not_impl_err};
+use datafusion_expr::{Accumulator, EmitTo, GroupsAccumulator};
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use thence_functions::{PARTIAL_SUM, SUM_OF_PARTIALS};
 use thence_kernels::exact::GroupSums;
 
 use crate::moments;
 
+#[derive(Clone, Debug)]
 pub struct ExactGroups {
     name: String,
     counts: Vec<i64>,
@@ -45,15 +46,35 @@ impl ExactGroups {
         Some(Self { name: name.to_owned(), counts: Vec::new(), sums })
     }
 
-    /// Takes up the state of an earlier checkpoint, which has rounded means and spreads.
-    fn merge_rounded(&mut self, group: usize, state: &[f64]) -> Result<()> {
+    /// Takes up the states of an earlier checkpoint, which has rounded means and spreads in the layout
+    /// of the function `name`.
+    fn merge_all_rounded(
+        &mut self,
+        name: &str,
+        states: &[ArrayRef],
+        groups: &[usize],
+    ) -> Result<()> {
+        let columns = states.iter().map(|column| cast(column, &DataType::Float64));
+        let columns = columns.collect::<Result<Vec<_>, _>>()?;
+        for (row, &group) in groups.iter().enumerate() {
+            let float = |column: &ArrayRef| {
+                column.is_valid(row).then(|| column.as_primitive::<Float64Type>().value(row))
+            };
+            if let Some(state) = columns.iter().map(float).collect::<Option<Vec<f64>>>() {
+                self.merge_rounded(name, group, &state)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn merge_rounded(&mut self, name: &str, group: usize, state: &[f64]) -> Result<()> {
         let mut add = |sum: usize, terms: &[&[f64]]| {
             terms.iter().for_each(|factors| match **factors {
                 [only] => self.sums[sum].add(group, only),
                 _ => self.sums[sum].add_product(group, factors),
             })
         };
-        let count = match (self.name.as_str(), state) {
+        let count = match (name, state) {
             ("sum", &[sum]) => {
                 add(0, &[&[sum]]);
                 1.0
@@ -188,17 +209,7 @@ impl GroupsAccumulator for ExactGroups {
             let merged = saved.iter().zip(groups).try_for_each(merge);
             return merged.map_or_else(|| internal_err!("a saved sum is damaged"), Ok);
         }
-        let columns = states.iter().map(|column| cast(column, &DataType::Float64));
-        let columns = columns.collect::<Result<Vec<_>, _>>()?;
-        for (row, &group) in groups.iter().enumerate() {
-            let float = |column: &ArrayRef| {
-                column.is_valid(row).then(|| column.as_primitive::<Float64Type>().value(row))
-            };
-            if let Some(state) = columns.iter().map(float).collect::<Option<Vec<f64>>>() {
-                self.merge_rounded(group, &state)?;
-            }
-        }
-        Ok(())
+        self.merge_all_rounded(&self.name.clone(), states, groups)
     }
 
     fn convert_to_state(&self, _: &[ArrayRef], _: Option<&BooleanArray>) -> Result<Vec<ArrayRef>> {
@@ -207,5 +218,49 @@ impl GroupsAccumulator for ExactGroups {
 
     fn size(&self) -> usize {
         8 * self.counts.capacity() + self.sums.iter().map(GroupSums::bytes).sum::<usize>()
+    }
+}
+
+/// An exact statistic of one group, which can be read as its rows come.
+#[derive(Debug)]
+pub struct ExactGroup(pub ExactGroups);
+
+impl ExactGroup {
+    fn first(array: &ArrayRef) -> Result<ScalarValue> {
+        ScalarValue::try_from_array(array, 0)
+    }
+}
+
+impl Accumulator for ExactGroup {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        self.0.update_batch(values, &vec![0; values[0].len()], None, 1)
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue> {
+        self.0.counts.resize(1, 0);
+        Self::first(&self.0.clone().evaluate(EmitTo::All)?)
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>> {
+        self.0.counts.resize(1, 0);
+        self.0.state(EmitTo::All)?.iter().map(Self::first).collect()
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
+        let groups = vec![0; states[0].len()];
+        // A rounded `corr` of one group has means and spreads, where that of many has sums.
+        if let ("corr", [n, y, yy, x, xx, xy]) = (self.0.name.as_str(), states) {
+            self.0.counts.resize(1, 0);
+            return self.0.merge_all_rounded(
+                "regr_sxy",
+                &[n, x, y, xx, yy, xy].map(Arc::clone),
+                &groups,
+            );
+        }
+        self.0.merge_batch(states, &groups, 1)
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
     }
 }

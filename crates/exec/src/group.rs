@@ -201,7 +201,7 @@ impl Group {
     /// Computes each aggregate over a bucket that holds a single group.
     fn of_one(
         &self,
-        buckets: &Buckets<'_>,
+        buckets: &Buckets,
         bucket: usize,
         query: &QueryContext,
     ) -> Result<Vec<ArrayRef>> {

@@ -42,6 +42,7 @@ mod received;
 mod recursion;
 mod rejects;
 mod rejects_file;
+mod right_sides;
 mod rows;
 mod runner;
 mod scan;
@@ -54,7 +55,7 @@ mod unnest;
 mod watermark;
 mod window;
 
-pub use accumulation::{accumulator, current_state, first_appearances};
+pub use accumulation::{Aggregate, accumulator, current_state, first_appearances};
 pub use asof::{AsOfColumns, AsOfJoin};
 pub use batch::{Batch, BatchColumn, RowLocator, RowOrigins, record};
 pub use compile::{Compiler, KeptVersions, column, first_column, scalar, watch_times};

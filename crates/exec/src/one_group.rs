@@ -27,7 +27,7 @@ use crate::spool::numbers;
 /// Computes `aggregate` over all the rows of one bucket, which are numbered.
 pub fn aggregate(
     aggregate: &Aggregate,
-    buckets: &Buckets<'_>,
+    buckets: &Buckets,
     bucket: usize,
     query: &QueryContext,
 ) -> Result<ArrayRef> {

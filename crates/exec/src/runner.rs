@@ -10,8 +10,9 @@ use thence_runtime::{Pool, Progress, Resources, RetryLog, SpillBudget, then};
 
 use crate::context::{BatchSize, ScanContext};
 use crate::decoded::SharedColumns;
+use crate::right_sides::shared_rights;
 use crate::scan::Scan;
-use crate::{Batch, Node, QueryContext, Rejected};
+use crate::{AsOfJoin, Batch, Node, QueryContext, Rejected};
 
 /// The retries for which running a compiled plan again is enough.
 const HANDLED_RETRIES: [Retry; 5] = [
@@ -93,7 +94,9 @@ impl Runner {
             nodes.iter().filter(|node| node.inputs.is_empty()).filter_map(|node| node.size);
         self.progress.start(leaves.map(|size| size.rows).fold(0, u64::saturating_add));
         let scans = nodes.iter().filter_map(|node| node.operator::<Scan>());
+        let joins = nodes.iter().filter_map(|node| node.operator::<AsOfJoin>());
         QueryContext {
+            shared_rights: shared_rights(joins.filter_map(|join| join.right_side)),
             shared_columns: SharedColumns::new(scans.flat_map(Scan::stored_columns), whole),
             pool: self.pool.clone(),
             progress: self.progress.clone(),

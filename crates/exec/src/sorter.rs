@@ -13,7 +13,7 @@ use arrow::compute::take_record_batch;
 use thence_error::{Result, lock};
 use thence_functions::order::comparable;
 use thence_runtime::cancellation::check_cancelled;
-use thence_runtime::{BucketSlice, Buckets, Scattered, Tasks, batch_bytes, ready, then};
+use thence_runtime::{BucketSlice, Buckets, Scattered, Task, Tasks, batch_bytes, ready, then};
 
 use crate::QueryContext;
 use crate::keys::SortKey;
@@ -30,7 +30,7 @@ type KeySample = (Vec<u8>, u64, usize);
 pub struct Sorter<'a> {
     query: &'a QueryContext,
     keys: Vec<SortKey>,
-    spool: Buckets<'a>,
+    spool: Buckets,
     /// The sampled keys, and the number of rows added so far.
     samples: Mutex<(Vec<KeySample>, u64)>,
     batches: AtomicU32,
@@ -182,6 +182,18 @@ impl<'a> Sorter<'a> {
         samples.into_iter().filter_map(bound).collect()
     }
 
+    /// Returns the sorted rows as the bucket 0.
+    pub fn into_buckets(self) -> Result<Buckets> {
+        let query = self.query;
+        let sorted = Buckets::new(&query.spill_budget);
+        let keep = |task: Task<'a, RecordBatch>| sorted.keep(task()?, 0);
+        query.pool.for_each(self.finish()?, keep, |rows| {
+            sorted.add(rows);
+            Ok(())
+        })?;
+        Ok(sorted)
+    }
+
     pub fn finish<'s>(self) -> Result<Tasks<'s, 'a, RecordBatch>>
     where
         'a: 's,
@@ -199,12 +211,12 @@ impl<'a> Sorter<'a> {
     }
 }
 
-fn partition_rows<'a>(
-    spool: &Buckets<'a>,
+fn partition_rows(
+    spool: &Buckets,
     keys: &[SortKey],
     bounds: &[(Vec<u8>, u64)],
-    query: &'a QueryContext,
-) -> Result<Buckets<'a>> {
+    query: &QueryContext,
+) -> Result<Buckets> {
     let ranges = Buckets::new(&query.spill_budget);
     let bound_keys = BinaryArray::from_iter_values(bounds.iter().map(|(key, _)| key));
     let words: Vec<u64> =

@@ -15,10 +15,10 @@ use crate::{Batch, QueryContext};
 
 /// Rows that can be read any number of times, cut the same way each time.
 #[derive(Clone)]
-pub struct Spool<'a>(pub Arc<Buckets<'a>>);
+pub struct Spool(pub Arc<Buckets>);
 
-impl<'a> Spool<'a> {
-    pub fn new(batches: Batches<'_, 'a>, query: &'a QueryContext) -> Result<Self> {
+impl Spool {
+    pub fn new<'a>(batches: Batches<'_, 'a>, query: &'a QueryContext) -> Result<Self> {
         let buckets = Buckets::new(&query.spill_budget);
         query.pool.for_each(
             batches,
@@ -36,7 +36,7 @@ impl<'a> Spool<'a> {
         Size { rows: rows as u64, bytes: bytes as u64 }
     }
 
-    pub fn scan<'s>(&self, cx: ScanContext<'s, 'a>) -> Batches<'s, 'a> {
+    pub fn scan<'s, 'a>(&self, cx: ScanContext<'s, 'a>) -> Batches<'s, 'a> {
         let bytes = if cx.batch_size == BatchSize::Large { cx.query.piece_bytes() / 2 } else { 0 };
         then(read(&self.0, 0, bytes.min(8 << 20)), |batch| Ok(batch.into()))
     }
@@ -44,7 +44,7 @@ impl<'a> Spool<'a> {
 
 /// A bucket's rows, for workers to load.
 pub fn read<'s, 'a: 's>(
-    buckets: &Arc<Buckets<'a>>,
+    buckets: &Arc<Buckets>,
     bucket: usize,
     max_bytes: usize,
 ) -> Tasks<'s, 'a, RecordBatch> {
@@ -80,7 +80,7 @@ pub fn partition_rows<'a>(
     count: usize,
     round: u64,
     query: &'a QueryContext,
-) -> Result<Arc<Buckets<'a>>> {
+) -> Result<Arc<Buckets>> {
     let buckets = Buckets::new(&query.spill_budget);
     let scatter = |task: Task<'a, Batch<'a>>| {
         let batch = task()?;
@@ -102,7 +102,7 @@ pub fn partition_rows<'a>(
 
 /// Whether all a bucket's rows have one key, so that partitioning them again would not help.
 pub fn has_one_key(
-    buckets: &Buckets<'_>,
+    buckets: &Buckets,
     bucket: usize,
     keys: impl Fn(&Batch<'_>) -> Result<Keys>,
 ) -> Result<bool> {
@@ -122,11 +122,7 @@ pub fn numbers(batch: &RecordBatch) -> &ArrayRef {
 }
 
 /// Adds results to those of the input batches that their rows came from, by the rows' `numbers`.
-pub fn send_back(
-    mut arrays: Vec<ArrayRef>,
-    numbers: &ArrayRef,
-    results: &Buckets<'_>,
-) -> Result<()> {
+pub fn send_back(mut arrays: Vec<ArrayRef>, numbers: &ArrayRef, results: &Buckets) -> Result<()> {
     let numbers = numbers.as_primitive::<UInt64Type>().values();
     arrays
         .push(Arc::new(UInt32Array::from_iter_values(numbers.iter().map(|&number| number as u32))));

@@ -83,7 +83,7 @@ mod csv {
     use arrow::array::AsArray;
     use arrow::csv::{ReaderBuilder, WriterBuilder};
     use thence_files::input::{PartSize, ReadOptions, Table};
-    use thence_files::text::{Spelling, convert};
+    use thence_files::text::{Decimal, Spelling, convert};
     use thence_runtime::{Pool, Resources};
 
     use super::*;
@@ -111,12 +111,14 @@ mod csv {
         let table = Table::open(path, &ReadOptions::default(), pool).unwrap();
         let columns = Vec::from_iter(0..schema.fields().len());
         let size = PartSize { bytes: 1 << 20, text_bytes: 512 << 10, rows: 1 << 20 };
+        // As in a job, whose sample has shown the decimal mark.
+        let spelling = Spelling { decimal: Some(Decimal::Point), date_order: None };
         let batches = table.scan(&columns, size).map(|slice| {
             let cells = slice.unwrap().load().unwrap().arrays(&columns).unwrap();
             let arrays = cells.into_iter().zip(schema.fields()).map(|(cells, field)| {
                 match field.data_type() {
                     DataType::Utf8 => cells,
-                    to => convert(cells.as_string(), to, Spelling::default()).ok().unwrap(),
+                    to => convert(cells.as_string(), to, spelling).ok().unwrap(),
                 }
             });
             RecordBatch::try_new(schema.clone(), arrays.collect()).unwrap()

@@ -10,7 +10,8 @@ use datafusion_expr::{
 
 use crate::types;
 
-/// The names of the two steps of a float sum on a cluster. The first gives an exact sum, as bytes.
+/// The names of the two steps of a float sum that is taken in parts. The first gives a count and an
+/// exact sum, as bytes.
 pub const PARTIAL_SUM: &str = "partial sum";
 pub const SUM_OF_PARTIALS: &str = "sum of partials";
 

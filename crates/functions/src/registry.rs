@@ -11,7 +11,8 @@ use thence_parser::Macro;
 use crate::{
     aggregates, arithmetic, attempts, buckets, business_days, calendar, casts, comparisons, decay,
     declared, differences, epochs, formatting, hashing, json, lists, mathematics, means, native,
-    now, only, parts, patterns, prepared, ranks, scaling, statistics, synonyms, text, time_formats,
+    now, only, partials, parts, patterns, prepared, ranks, scaling, statistics, synonyms, text,
+    time_formats,
 };
 
 /// The built-in functions of each kind, keyed by name and by alias.
@@ -84,6 +85,7 @@ pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
         scaling::functions(),
         lists::functions(),
         mathematics::functions(),
+        partials::functions(),
         parts::functions(),
         patterns::functions(),
         statistics::scalars(),

@@ -10,6 +10,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type, Int32Type};
 use serde::{Deserialize, Serialize};
 use thence_error::Result;
+use thence_kernels::exact::PackedSum;
 
 use crate::value::float_rank;
 use crate::{Cells, Value};
@@ -21,7 +22,9 @@ pub enum Fold {
     /// Counts the values that are not null.
     Count,
     Sum,
-    /// A sum of floats. The cell holds the bits of an `f64`.
+    /// A sum of floats, whose cell is a [`PackedSum`]. Trees that say `float_sum` have rounded sums,
+    /// and so match no definition.
+    #[serde(rename = "exact_sum")]
     FloatSum,
     Min,
     Max,
@@ -31,7 +34,7 @@ pub enum Fold {
 pub type Measure<Column> = (Fold, Option<Column>);
 
 fn add_float(cell: i128, float: f64) -> i128 {
-    (f64::from_bits(cell as u64) + float).to_bits().into()
+    PackedSum(cell).plus(PackedSum::of(float)).0
 }
 
 #[inline(always)]
@@ -77,7 +80,7 @@ impl Fold {
     pub fn merge(self, a: i128, b: i128) -> i128 {
         match self {
             Self::Count | Self::Sum => a.saturating_add(b),
-            Self::FloatSum => add_float(a, f64::from_bits(b as u64)),
+            Self::FloatSum => PackedSum(a).plus(PackedSum(b)).0,
             Self::Min => a.min(b),
             Self::Max => a.max(b),
         }
@@ -145,9 +148,9 @@ impl Fold {
             Self::Count | Self::Sum => {
                 Arc::new(cells.collect::<Decimal128Array>().with_precision_and_scale(38, scale)?)
             }
-            Self::FloatSum => Arc::new(
-                cells.map(|cell| Some(f64::from_bits(cell? as u64))).collect::<Float64Array>(),
-            ),
+            Self::FloatSum => {
+                Arc::new(cells.map(|cell| PackedSum(cell?).float()).collect::<Float64Array>())
+            }
             Self::Min | Self::Max => {
                 let values = cells.map(|cell| {
                     cell.filter(|cell| *cell != self.empty()).map_or(Value::Null, Value::Whole)

@@ -30,6 +30,6 @@ pub use plan::{Side, SideColumn};
 pub use report::Report;
 pub use right_rows::{RightPart, RightSchema, RightTimes};
 pub use spread::perform;
-pub use strategy::{LeftRows, MatchContext, Matched, Matcher, Sides, Strategy};
+pub use strategy::{Arrangements, LeftRows, MatchContext, Matched, Matcher, Sides, Strategy};
 pub use summary::summary;
 pub use times::{Epoch, EpochUnit, Precision, Terms, TickReader, TickWidth, Timing, Wait, day_end};

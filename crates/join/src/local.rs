@@ -64,6 +64,7 @@ pub(crate) fn each_match<'a, S: Sides<'a>, U: Send + 'a>(
         share: &pool.resources,
         preferred,
         may_merge: true,
+        arrangements: None,
     };
     retry(&[Retry::MergeFailed], |_| {
         take(None)?;

@@ -57,6 +57,13 @@ impl Midnights {
         }
     }
 
+    /// Takes on the known times that `other` has seen.
+    pub(crate) fn see_known_of(&self, other: &Self) {
+        self.has_hours.fetch_or(other.is_settled(), Ordering::Relaxed);
+        let known = *lock(&other.known);
+        known.into_iter().flatten().for_each(|time| widen(&mut lock(&self.known), time));
+    }
+
     pub fn see_at<T: Tick>(&self, clock: &TickReader, ticks: &[T], valid: Option<&NullBuffer>) {
         if self.is_settled() {
             return;

@@ -45,6 +45,12 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// Whether scans of the two give the same rows in the same order.
+    pub(crate) fn has_same_rows(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.manifest, &other.manifest)
+            && [self, other].iter().all(|snapshot| snapshot.only.is_none() && snapshot.is_ordered)
+    }
+
     /// Makes a snapshot whose scans take filters, and use no index.
     pub fn new(table: Arc<Table>, manifest: Arc<Manifest>, shape: Arc<Shape>) -> Self {
         Self {

@@ -7,7 +7,7 @@
 use std::cell::LazyCell;
 use std::io::Write;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -40,12 +40,14 @@ pub fn batch_of(arrays: Vec<ArrayRef>) -> Result<RecordBatch> {
 }
 
 /// The memory that several [`Buckets`] may use between them before they spill to disk.
+/// Its clones share it.
+#[derive(Clone)]
 pub struct SpillBudget {
     limit: usize,
     pool: Arc<MemoryPool>,
-    held: Mutex<Reservation>,
-    temp_dir: PathBuf,
-    spilled: AtomicU64,
+    held: Arc<Mutex<Reservation>>,
+    temp_dir: Arc<Path>,
+    spilled: Arc<AtomicU64>,
 }
 
 impl SpillBudget {
@@ -59,9 +61,9 @@ impl SpillBudget {
         Self {
             limit: Self::limit_of(resources.memory),
             pool: resources.memory_pool.clone(),
-            held: resources.reservation().into(),
-            temp_dir: resources.temp_dir.clone(),
-            spilled: 0.into(),
+            held: Arc::new(resources.reservation().into()),
+            temp_dir: resources.temp_dir.as_path().into(),
+            spilled: Arc::default(),
         }
     }
 
@@ -125,15 +127,16 @@ struct SpillFile {
 }
 
 /// Numbered lists of rows, which keep their order and spill when a [`SpillBudget`] runs out.
-pub struct Buckets<'a> {
-    spill_budget: &'a SpillBudget,
+pub struct Buckets {
+    spill_budget: SpillBudget,
     taken: AtomicUsize,
     disk: OnceLock<SpillFile>,
     fragments: Mutex<Vec<Vec<Fragment>>>,
 }
 
-impl<'a> Buckets<'a> {
-    pub fn new(spill_budget: &'a SpillBudget) -> Self {
+impl Buckets {
+    pub fn new(spill_budget: &SpillBudget) -> Self {
+        let spill_budget = spill_budget.clone();
         Self { spill_budget, taken: 0.into(), disk: OnceLock::new(), fragments: Mutex::default() }
     }
 
@@ -363,7 +366,7 @@ fn sort_by_bucket(
     Ok(RecordBatch::try_new(batch.schema(), arrays)?)
 }
 
-impl Drop for Buckets<'_> {
+impl Drop for Buckets {
     fn drop(&mut self) {
         self.spill_budget.give_back(*self.taken.get_mut());
     }

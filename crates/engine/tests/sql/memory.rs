@@ -48,3 +48,30 @@ fn each_operator_spills_with_little_memory_and_beside_a_job_that_fills_the_pool(
         }
     });
 }
+
+#[test]
+fn one_keys_versions_spill_in_every_kind_of_as_of_join() {
+    let withdrawn = "CREATE SOURCE r FROM (
+            SELECT i, 0 AS one, i * 7919 % 9001 AS known, i % 40 AS event, i % 7 = 0 AS gone
+            FROM range(20000) r(i))
+        WITH (key = 'one', known = 'known', event = 'event', deleted = 'gone');";
+    let joins = [
+        "t b ON a.k >= b.k // 3 AND a.i % 7 <> b.i % 7",
+        "t b ON a.k <= b.k // 3 AND a.i % 7 <> b.i % 7",
+        "t b ON nearest(a.k, b.k // 3 * 3) AND a.i % 7 <> b.i % 7",
+        "t b ON a.k > b.k LATEST BY b.k // 100, b.i % 9",
+        "t b ON a.k > b.k AND a.i % 70 = b.i % 70 + 0 * a.k WITHIN 50",
+        "r b ON a.i * 0 = b.one AND a.k >= b.known",
+    ];
+    with_room(move || {
+        for join in joins {
+            let rows = |resources| {
+                let mut client = Client::with(&Disk::default(), resources);
+                client.rows(withdrawn);
+                let left = "(FROM t WHERE i % 9 = 0)";
+                client.rows(&format!("{ROWS} SELECT a.i, b.i FROM {left} a ASOF LEFT JOIN {join}"))
+            };
+            assert_eq!(rows(scant()), rows(ample()), "{join}");
+        }
+    });
+}

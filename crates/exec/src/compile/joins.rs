@@ -11,12 +11,13 @@ use thence_functions::MapDataFusionError;
 use thence_plan::logical;
 use thence_plan::logical::{Conditions, KeyPair, RangeJoin, RowLimit};
 
-use super::{Compiler, Demand, KeptVersions, texts, unsupported, watch_times};
+use super::{Compiler, Demand, KeptVersions, index_or_push, texts, unsupported, watch_times};
 use crate::Node;
 use crate::asof::{AsOfColumns, AsOfJoin, AsOfWatch, Coverage, KnownTimeScan, MidnightCheck};
 use crate::join::{Join, VersionRanking};
 use crate::keys::KeyColumns;
 use crate::node::NodeColumn;
+use crate::right_sides::RightSide;
 use crate::table::Narrowing;
 
 /// What a hash join is to do.
@@ -307,9 +308,38 @@ impl Compiler<'_> {
         for (output, left_output) in outputs.iter_mut().zip(&inputs[0].outputs[..widths[0]]) {
             *output = if stays_whole { left_output.clone() } else { left_output.moved() };
         }
-        let payload = (0..widths[1]).filter(|column| wanted[widths[0] + column]).collect();
-        let operator = AsOfJoin { keys, times, is_inner: join.is_inner, widths, payload };
+        let payload: Vec<_> = (0..widths[1]).filter(|column| wanted[widths[0] + column]).collect();
+        let right_side = match self.may_narrow(join, &inputs) {
+            Some(_) => None,
+            None => self.right_side(join, &payload, &times.at.1)?,
+        };
+        let is_inner = join.is_inner;
+        let operator = AsOfJoin { keys, times, is_inner, widths, payload, right_side };
         Ok(finish(Node::new(label, operator, inputs, outputs)))
+    }
+
+    /// Numbers a join's right side, unless its rows may differ from one scan to the next.
+    fn right_side(
+        &self,
+        join: &logical::AsOf,
+        payload: &[usize],
+        at: &DataType,
+    ) -> Result<Option<usize>> {
+        if !self.feeds.is_empty() || !self.recursions.borrow().is_empty() {
+            return Ok(None);
+        }
+        let [_, keys] = logical::key_exprs(join.inputs.each_ref(), &join.keys)?;
+        let values = keys.iter().chain([&join.known]).chain(&join.events);
+        Ok(logical::Rows::of(&join.inputs[1], values).map(|rows| {
+            let side = RightSide {
+                rows,
+                nulls_match: join.keys.iter().map(|key| key.nulls_match).collect(),
+                payload: payload.to_vec(),
+                terms: join.terms,
+                at: at.clone(),
+            };
+            index_or_push(&mut self.right_sides.borrow_mut(), side)
+        }))
     }
 }
 

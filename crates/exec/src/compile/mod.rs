@@ -38,6 +38,7 @@ use crate::feed::Feed;
 use crate::node::NodeColumn;
 use crate::positional::PositionalJoin;
 use crate::recursion::{LastRound, Recursion};
+use crate::right_sides::RightSide;
 use crate::rows::{Filter, Limit, Project, Union};
 use crate::scan::{Count, LiteralRows, Scan};
 use crate::sort::Sort;
@@ -63,6 +64,8 @@ pub struct Compiler<'e> {
     /// How many as-of joins run at once with the node that is being compiled. Each has parts of its
     /// inputs in flight, so the parts are that much smaller.
     joins_at_once: Cell<usize>,
+    /// The distinct right sides of the as-of joins so far.
+    right_sides: RefCell<Vec<RightSide>>,
 }
 
 /// Which versions of its right rows an as-of join keeps.
@@ -135,6 +138,7 @@ impl<'e> Compiler<'e> {
             kept_versions: KeptVersions::AsNeeded,
             stops_early: Cell::new(false),
             joins_at_once: Cell::new(0),
+            right_sides: RefCell::default(),
         }
     }
 
@@ -285,6 +289,14 @@ impl<'e> Compiler<'e> {
                     .collect::<Result<Vec<_>>>()?;
                 let size = inputs.iter().map(|input| input.size).sum::<Option<Size>>();
                 Node::new("Union all".into(), Union, inputs, outputs()).sized(size)
+            }
+            // A rejected row is named by its place in the left side's file.
+            LogicalPlan::Aggregate(aggregate)
+                if self.feeds.is_empty()
+                    && !self.runner.options.rejects_bad_rows
+                    && let Some(swapped) = logical::with_smaller_build_side(aggregate)? =>
+            {
+                self.compile(&swapped)?
             }
             LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate)?,
             LogicalPlan::Window(window) => self.windows(window)?,

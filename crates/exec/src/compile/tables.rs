@@ -111,7 +111,7 @@ impl Compiler<'_> {
             ) else {
                 return Ok(otherwise);
             };
-            // Partial sums of floats are rounded, which only a star-tree makes worth while.
+            // A plain group-by adds floats faster than cells do, so only a star-tree makes them pay.
             let is_stored = |index: &Wanted| index.measures.iter().any(|(other, _)| *other == fold);
             let snapshot = &reading.snapshot;
             if fold == Fold::FloatSum
@@ -155,6 +155,20 @@ impl Compiler<'_> {
         ))
     }
 
+    /// Returns the table on the right of a join with these `inputs`, if the join may read only some of it.
+    pub(super) fn may_narrow(
+        &self,
+        plan: &logical::AsOf,
+        inputs: &[Node],
+    ) -> Option<Arc<TableReader>> {
+        let leaf = std::iter::successors(inputs.first(), |node| node.inputs.first()).last()?;
+        let is_cheap = inputs[0].size.is_some()
+            || leaf.size.is_some_and(|leaf_size| leaf_size.rows <= SMALL_LEAF);
+        over_table(&plan.inputs[1], Vec::new())?;
+        reading_in(&inputs[1])
+            .filter(|reader| reader.snapshot.uses_indexes && is_cheap && self.feeds.is_empty())
+    }
+
     /// Wraps a join whose right side is a table in a [`Narrowing`], which previews the left rows.
     /// `at` is the column of their time. Any other join is returned unchanged.
     pub(super) fn narrowed(
@@ -168,14 +182,7 @@ impl Compiler<'_> {
             .into_iter()
             .chain(plan.keys.iter().map(|key| &key.right))
             .cloned();
-        let mut leaf = &join.inputs[0];
-        while let Some(first) = leaf.inputs.first() {
-            leaf = first;
-        }
-        let is_cheap = join.inputs[0].size.is_some()
-            || leaf.size.is_some_and(|leaf_size| leaf_size.rows <= SMALL_LEAF);
-        let reading = reading_in(&join.inputs[1])
-            .filter(|reader| reader.snapshot.uses_indexes && is_cheap && self.feeds.is_empty());
+        let reading = self.may_narrow(plan, &join.inputs);
         let Some((exprs, reading)) = over_table(&plan.inputs[1], exprs.collect()).zip(reading)
         else {
             return join;

@@ -2,41 +2,37 @@
 //! unmatched right rows come last.
 //!
 //! A right side that fits in memory is one [`JoinTable`], and the left streams past it. Otherwise
-//! both sides are numbered and partitioned into buckets by key, and the results are sorted by their
-//! numbers. A bucket that is still too large is joined a piece at a time.
+//! both sides are [partitioned].
 //!
 //! Inequalities between the sides are served by [an index](ranges) of each key's rows.
 
+mod partitioned;
 mod ranges;
 mod reduction;
 mod table;
+mod tournament;
 mod versions;
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
-use arrow::array::{
-    ArrayRef, BooleanArray, RecordBatch, UInt32Array, new_empty_array, new_null_array,
-};
-use arrow::compute::{SortOptions, take};
+use arrow::array::{BooleanArray, RecordBatch, UInt32Array, new_empty_array, new_null_array};
 use arrow::datatypes::DataType;
 use datafusion_expr::JoinType;
 use thence_error::Result;
 use thence_kernels::ranges::Wanted;
 use thence_plan::logical::RowLimit;
-use thence_runtime::cancellation::check_cancelled;
-use thence_runtime::{Buckets, PairsTried, batch_of, ready, then};
+use thence_runtime::{PairsTried, ready, then};
 
 use self::reduction::Reduction;
-use self::table::{INDEX_BYTES, JoinTable, weight};
+use self::table::{JoinTable, weight};
 use crate::batch::{BatchColumn, record};
 use crate::context::{BatchSize, ScanContext, too_large};
 use crate::expression::Expression;
 use crate::keys::KeyColumns;
 use crate::node::{Batches, Operator};
 use crate::scan::BATCH_ROWS;
-use crate::sorter::Sorter;
-use crate::{Batch, Node, QueryContext, spool};
+use crate::{Batch, Node, QueryContext};
 
 pub use self::ranges::{BoundExprs, RangeCondition};
 pub use self::versions::VersionRanking;
@@ -74,8 +70,6 @@ pub struct Join {
 /// The state that all the buckets of one join share.
 #[derive(Default)]
 pub(super) struct Facts {
-    /// Held while a large bucket is joined.
-    large: Mutex<()>,
     /// What `NOT IN` must know of the whole right side.
     has_rows: AtomicBool,
     has_null: AtomicBool,
@@ -346,119 +340,6 @@ impl Join {
                 .collect::<Vec<_>>()
         });
         Ok(ready(cx.workers.run(joined).chain(rest)))
-    }
-
-    fn spill<'s, 'a>(
-        &'a self,
-        lefts: Option<Batches<'s, 'a>>,
-        rights: Batches<'s, 'a>,
-        node: &'a Node,
-        cx: ScanContext<'s, 'a>,
-    ) -> Result<Batches<'s, 'a>> {
-        let query = cx.query;
-        let facts = Facts::default();
-        let width = node.outputs.len();
-        let weighed = node.inputs[1].size.map(|mut size| {
-            size.bytes += size.rows * INDEX_BYTES as u64;
-            size
-        });
-        let count = if self.keys[0].columns.is_empty() {
-            1
-        } else {
-            spool::bucket_count(weighed, query.piece_bytes())
-        };
-        let right_keys =
-            |right: &Batch<'a>| self.learn(&facts, right).and_then(|()| self.keys[1].read(right));
-        let rights = spool::partition_rows(spool::numbered(rights), right_keys, count, 0, query)?;
-        let lefts =
-            lefts.map_or_else(|| node.inputs[0].scan(cx.with_batches(BatchSize::Large)), Ok)?;
-        let lefts = spool::numbered(lefts);
-        let lefts = spool::partition_rows(lefts, |left| self.keys[0].read(left), count, 0, query)?;
-
-        let left_rows = (0..count).map(|bucket| lefts.size(bucket).0).sum();
-        let facts = Facts { left_rows, ..facts };
-
-        let nulls_last = SortOptions::default().nulls_last();
-        let sorter = Sorter::new(query, vec![(width, nulls_last), (width + 1, nulls_last)]);
-        let join =
-            |bucket| self.join_bucket([&lefts, &rights], bucket, &sorter, node, &facts, query);
-        query.pool.for_each((0..count).map(Ok), join, Ok)?;
-        drop((lefts, rights));
-        Ok(then(sorter.finish()?, move |sorted| {
-            Ok(Batch::new(sorted.columns()[..width].to_vec(), sorted.num_rows()))
-        }))
-    }
-
-    fn join_bucket(
-        &self,
-        [lefts, rights]: [&Buckets<'_>; 2],
-        bucket: usize,
-        sorter: &Sorter<'_>,
-        node: &Node,
-        facts: &Facts,
-        query: &QueryContext,
-    ) -> Result<()> {
-        let (rows, bytes) = rights.size(bucket);
-        let mut limit = query.piece_bytes() / (1 + rows * INDEX_BYTES / bytes.max(1));
-        let mut _alone = None;
-        if self.versions.is_some() {
-            // All of a key's versions must be at hand, so large buckets take turns with the memory.
-            let work = 2 * (bytes + rows * INDEX_BYTES);
-            if work > query.share.memory {
-                let what =
-                    "one key of an as-of join with several events or a condition on both sides";
-                return Err(too_large(what, "add a key"));
-            }
-            _alone = (bytes > limit).then(|| thence_error::lock(&facts.large));
-            limit = usize::MAX;
-        }
-        let pieces = rights.pieces(bucket, limit);
-        let mut matched = vec![0; lefts.size(bucket).0];
-        let push = |batch: Batch<'_>, numbers: [ArrayRef; 2]| {
-            sorter.push(batch_of([batch.record()?.columns(), &numbers].concat())?)
-        };
-        for index in 0..pieces.len().max(1) {
-            let right = pieces.get(index).map_or_else(
-                || empty_batch(node.inputs[1].types().chain([&DataType::UInt64])),
-                |piece| rights.load(piece),
-            )?;
-            let last = right.num_columns() - 1;
-            let table = Arc::new(JoinTable::new(self, vec![right], query)?);
-            let right_numbers = |rows: &UInt32Array| {
-                table.matched_rows.take(last..last + 1, rows).map(|mut one| one.remove(0))
-            };
-            let mut rest = &mut matched[..];
-            for left in lefts.read(bucket, query.piece_bytes() / 4) {
-                for left in table.cuts(self, left?.into(), max_pairs(node, query))? {
-                    let left = left?;
-                    let rows = left.rows;
-                    let matched_slice = rest.split_off_mut(..rows).expect("one for each row");
-                    let numbers = left.array(left.columns.len() - 1)?;
-                    let position = if index + 1 >= pieces.len() {
-                        TablePosition::Last
-                    } else {
-                        TablePosition::MoreFollow
-                    };
-                    let (batch, lefts, rights) =
-                        self.probe(&table, left.into(), matched_slice, position, facts)?;
-                    push(
-                        batch,
-                        [take(&numbers, &UInt32Array::from(lefts), None)?, right_numbers(&rights)?],
-                    )?;
-                    let share = rows as f64 / (facts.left_rows * pieces.len().max(1)) as f64;
-                    self.report(&table, rows, share, query);
-                    check_cancelled()?;
-                }
-            }
-            for rows in table.unmatched().chunks(BATCH_ROWS) {
-                let numbers = [
-                    new_null_array(&DataType::UInt64, rows.len()),
-                    right_numbers(&rows.to_vec().into())?,
-                ];
-                push(self.alone(&table, node, rows)?, numbers)?;
-            }
-        }
-        Ok(())
     }
 }
 

@@ -20,6 +20,7 @@ use datafusion_expr::JoinType;
 use thence_error::{Result, lock};
 use thence_functions::Risk;
 use thence_kernels::{KeyIndex, NO_KEY};
+use thence_plan::logical::CONDITION_SHARE;
 use thence_runtime::{batch_bytes, ready, then};
 
 use super::Join;
@@ -33,8 +34,7 @@ use crate::{Batch, Node};
 /// A right side of fewer rows costs too little to be worth cutting down.
 const FEW_ROWS: f64 = 65_536.0;
 
-/// The shares of rows that are taken to pass one condition, and one join's keys.
-const CONDITION_SHARE: f64 = 0.25;
+/// The share of rows that is taken to pass one join's keys.
 const KEYS_SHARE: f64 = 0.1;
 
 /// The most bytes that a row is taken to keep alive, if it can still name its line in a file.

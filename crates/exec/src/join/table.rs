@@ -13,7 +13,7 @@ use thence_kernels::{KeyIndex, NO_KEY, RowsByKey};
 use thence_runtime::{Reservation, batch_bytes};
 
 use super::ranges::{IndexedRanges, LeftLookups};
-use super::versions::Ranked;
+use super::versions::{Choice, Ranked};
 use super::{Join, Pairs};
 use crate::batch::BatchColumn;
 use crate::{Batch, Expression, QueryContext};
@@ -50,6 +50,8 @@ fn add_pairs(pairs: &mut Pairs, left: usize, rights: &[u32]) {
 /// The build side of a hash join: the right rows, indexed by key.
 pub struct JoinTable {
     pub matched_rows: Arc<MatchedRows>,
+    /// How many columns those rows have.
+    pub width: usize,
     keys: KeyIndex,
     rows: RowsByKey,
     /// The most pairs that one left row can make.
@@ -90,6 +92,7 @@ impl JoinTable {
             (0..if join.keeps_right() { ids.len() } else { 0 }).map(|_| false.into()).collect();
         Ok(Self {
             matched_rows: MatchedRows::new(right_rows.columns().to_vec(), ids.len()),
+            width: right_rows.num_columns(),
             keys,
             rows,
             fan_out,
@@ -208,13 +211,21 @@ impl JoinTable {
         pieces
     }
 
-    pub fn pairs(&self, join: &Join, left: &Batch<'_>) -> Result<Pairs> {
+    /// Each left row's best candidate, in an as-of join.
+    pub fn choices(&self, join: &Join, left: &Batch<'_>) -> Result<Vec<Option<Choice>>> {
+        let (versions, ranked) =
+            join.versions.as_ref().zip(self.ranked.as_ref()).expect("it is an as-of join");
         let ids = self.keys.find(&join.keys[0].read(left)?);
-        if let Some((versions, ranked)) = join.versions.as_ref().zip(self.ranked.as_ref()) {
-            return versions.choose(ranked, left, ids, |pairs| {
-                self.passes(join, join.condition.as_ref(), left, pairs)
-            });
+        versions.choose(ranked, left, ids, |pairs| {
+            self.passes(join, join.condition.as_ref(), left, pairs)
+        })
+    }
+
+    pub fn pairs(&self, join: &Join, left: &Batch<'_>) -> Result<Pairs> {
+        if let Some(versions) = &join.versions {
+            return Ok(versions.pairs(&self.choices(join, left)?));
         }
+        let ids = self.keys.find(&join.keys[0].read(left)?);
         let mut pairs = (Vec::with_capacity(ids.len()), Vec::with_capacity(ids.len()));
         let mut add = |row: usize, rights: &[u32]| add_pairs(&mut pairs, row, rights);
         let mut condition = join.condition.as_ref();

@@ -36,6 +36,16 @@ pub struct Ranked {
     times: RightTimes<i128>,
 }
 
+/// A left row's best candidate.
+#[derive(Clone, Copy)]
+pub struct Choice {
+    pub row: u32,
+    /// Whether it is within the join's limits of age. If not, the left row has no match.
+    pub is_kept: bool,
+    /// Whether only row order made it the best. That is not looked for once the join has a tie.
+    pub is_tied: bool,
+}
+
 /// Encodes `arrays` as comparable rows. Returns `None` if there are no arrays.
 fn rows_of(arrays: &[ArrayRef]) -> Result<Option<arrow::row::Rows>> {
     let sorted = arrays.iter().map(|array| (array, SortOptions::default()));
@@ -76,7 +86,7 @@ impl VersionRanking {
         Ok(Ranked { plan, history, times })
     }
 
-    /// Pairs each left row with its best match, if it has one. `passes` says which pairs meet the
+    /// Finds each left row's best candidate, if it has one. `passes` says which pairs meet the
     /// condition, if there is one.
     pub fn choose(
         &self,
@@ -84,14 +94,13 @@ impl VersionRanking {
         left: &Batch<'_>,
         mut ids: Vec<u32>,
         passes: impl Fn(&Pairs) -> Result<Option<Vec<bool>>>,
-    ) -> Result<Pairs> {
+    ) -> Result<Vec<Option<Choice>>> {
         let Ranked { plan, history, times } = ranked;
         let rule = &plan.timing.rule;
         let (at, valid) = self.times.of_left::<i128>(plan, left)?;
         forget(&mut ids, valid);
         let mut open: Vec<(u32, Cursor<i128>)> =
             (0..).zip(ids.iter().zip(&at).map(|(&id, &at)| history.cursor(rule, id, at))).collect();
-        // A row's choice, once it has one, is its right row unless that is past a limit.
         let mut chosen = vec![None; left.rows];
         let mut tries = 1;
         while !open.is_empty() {
@@ -111,47 +120,55 @@ impl VersionRanking {
             for pair in
                 (0..kept.len()).filter(|&pair| passes.as_ref().is_none_or(|passes| passes[pair]))
             {
-                chosen[pairs.0[pair] as usize].get_or_insert(kept[pair].then_some(pairs.1[pair]));
+                let choice = Choice { row: pairs.1[pair], is_kept: kept[pair], is_tied: false };
+                chosen[pairs.0[pair] as usize].get_or_insert(choice);
             }
             open.retain(|(row, _)| chosen[*row as usize].is_none());
             tries = (2 * tries).min(2 * BATCH_ROWS / open.len().max(1)).max(1);
         }
-        let chosen = (0u32..).zip(chosen).filter_map(|(row, choice)| Some((row, choice??))).unzip();
-        self.look_for_tie(history, &chosen, passes);
+        if !self.times.findings.has_tie.load(Ordering::Relaxed) {
+            mark_ties(history, &mut chosen, passes);
+        }
         Ok(chosen)
     }
 
-    /// Notes whether a left row could as well have matched a *twin* of its choice: an earlier right
-    /// row that ties with it.
-    fn look_for_tie(
-        &self,
-        history: &History<i128>,
-        chosen: &Pairs,
-        passes: impl Fn(&Pairs) -> Result<Option<Vec<bool>>>,
-    ) {
-        let twins_of = |(left, right): &Pairs| -> Pairs {
-            left.iter()
-                .zip(right)
-                .filter_map(|(&left, &right)| Some((left, history.twin(right)?)))
-                .unzip()
-        };
-        let has_tie = &self.times.findings.has_tie;
-        if has_tie.load(Ordering::Relaxed) {
-            return;
+    /// Turns the final choices into pairs, and notes any tie.
+    pub fn pairs(&self, chosen: &[Option<Choice>]) -> Pairs {
+        if chosen.iter().flatten().any(|choice| choice.is_kept && choice.is_tied) {
+            self.times.findings.has_tie.store(true, Ordering::Relaxed);
         }
-        let mut twins = twins_of(chosen);
-        // A condition may turn down any number of twins, and a note is not worth trying them all.
-        for _ in 0..MAX_TWINS_TRIED {
-            if twins.0.is_empty() {
-                break;
+        kept_pairs(chosen)
+    }
+}
+
+fn kept_pairs(chosen: &[Option<Choice>]) -> Pairs {
+    let kept = |(row, choice): (u32, &Option<Choice>)| {
+        choice.filter(|choice| choice.is_kept).map(|choice| (row, choice.row))
+    };
+    (0..).zip(chosen).filter_map(kept).unzip()
+}
+
+/// Marks each choice whose left row could as well have matched a *twin* of it: an earlier right row
+/// that ties with it.
+fn mark_ties(
+    history: &History<i128>,
+    chosen: &mut [Option<Choice>],
+    passes: impl Fn(&Pairs) -> Result<Option<Vec<bool>>>,
+) {
+    let mut twins = kept_pairs(chosen);
+    // A condition may turn down any number of twins, and a note is not worth trying them all.
+    for _ in 0..MAX_TWINS_TRIED {
+        let pairs = twins.0.iter().zip(&twins.1);
+        twins = pairs.filter_map(|(&left, &right)| Some((left, history.twin(right)?))).unzip();
+        if twins.0.is_empty() {
+            break;
+        }
+        // A twin that was never a candidate may be one on which the condition fails.
+        let Ok(passes) = passes(&twins) else { continue };
+        for (pair, &left) in twins.0.iter().enumerate() {
+            if let Some(choice) = &mut chosen[left as usize] {
+                choice.is_tied |= passes.as_ref().is_none_or(|passes| passes[pair]);
             }
-            // A twin that was never a candidate may be one on which the condition fails.
-            if passes(&twins).is_ok_and(|passes| passes.is_none_or(|passes| passes.contains(&true)))
-            {
-                has_tie.store(true, Ordering::Relaxed);
-                break;
-            }
-            twins = twins_of(&twins);
         }
     }
 }

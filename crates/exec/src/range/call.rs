@@ -11,7 +11,7 @@ use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type};
 use thence_error::{Error, ErrorKind, Result};
 use thence_functions::order::{canonical, comparable};
-use thence_functions::{decimal_mean, exactly, fit_results, ticks};
+use thence_functions::{PARTIAL_SUM, decimal_mean, exactly, fit_results, partial_sums, ticks};
 use thence_kernels::exact::{ExactColumn, MAX_TERMS};
 use thence_plan::logical::Method;
 
@@ -188,6 +188,7 @@ impl RangeCall {
                 let mean = |(row, &count)| decimal_mean(sums[0].float(row), count as u64, *scale);
                 counts.iter().enumerate().map(mean).collect()
             }
+            (PARTIAL_SUM, _) => return Ok(partial_sums(counts.into_iter(), &sums[0])),
             ("sum" | "avg", given) if !given.is_floating() => {
                 return self.of_whole_sums(given, &counts, &sums[0]);
             }

@@ -34,8 +34,8 @@ use crate::{Batch, QueryContext, ordinals, spool};
 const MAX_JOINED_PIECES: usize = 4;
 
 /// Rows in order of one column, cut into pieces that can be read in any order.
-struct Pieces<'a> {
-    rows: Arc<Buckets<'a>>,
+struct Pieces {
+    rows: Arc<Buckets>,
     slices: Vec<BucketSlice>,
 }
 
@@ -48,20 +48,24 @@ enum Overlap {
 }
 
 /// Both sides of the key, and what is known of their pieces without reading them.
-struct LargeKey<'k, 'a> {
+struct LargeKey<'k> {
     windows: &'k RangeWindows,
-    lefts: Pieces<'a>,
-    rights: Pieces<'a>,
+    lefts: Pieces,
+    rights: Pieces,
     /// Each bound's values and limits in the [extreme rows](extremes) of each piece.
     extremes: Vec<BoundOrdinals>,
     /// For each right piece and each window, the partials of all its rows.
     totals: Vec<Vec<Vec<Partial>>>,
     /// For each call that needs them, by its output: the right rows that count, in order of value.
-    by_value: Vec<(usize, Pieces<'a>)>,
+    by_value: Vec<(usize, Pieces)>,
 }
 
-impl<'a> Pieces<'a> {
-    fn sorted(batches: Batches<'_, 'a>, column: usize, query: &'a QueryContext) -> Result<Self> {
+impl Pieces {
+    fn sorted<'a>(
+        batches: Batches<'_, 'a>,
+        column: usize,
+        query: &'a QueryContext,
+    ) -> Result<Self> {
         let rows = then(batches, |batch: Batch<'a>| batch.record());
         let sorted = Sorter::of(rows, query, vec![(column, SortOptions::default())])?.finish()?;
         let Spool(rows) = Spool::new(then(sorted, |rows| Ok(rows.into())), query)?;
@@ -120,7 +124,7 @@ fn joined(batches: &[RecordBatch]) -> Result<RecordBatch> {
 /// Searches a bucket of one key, and calls `send` with each piece of left rows and its results.
 pub fn search<'a>(
     windows: &'a RangeWindows,
-    sides: &Partitioned<'a>,
+    sides: &Partitioned,
     bucket: usize,
     send: &(impl Fn(&RecordBatch, Results) -> Result<()> + Sync),
     query: &'a QueryContext,
@@ -180,7 +184,7 @@ fn merge(all: &mut Option<Vec<Partial>>, more: Vec<Partial>) -> Result<()> {
     Ok(())
 }
 
-impl LargeKey<'_, '_> {
+impl LargeKey<'_> {
     fn overlap(&self, window: &RangeWindow, left: usize, right: usize) -> Overlap {
         let rows = 2 * self.windows.bounds.len();
         let mut overlap = Overlap::All;
@@ -271,7 +275,7 @@ impl LargeKey<'_, '_> {
         window: &RangeWindow,
         call: &RangeCall,
         left: &RecordBatch,
-        pieces: &Pieces<'_>,
+        pieces: &Pieces,
     ) -> Result<ArrayRef> {
         let add = |all: &mut [i64], more: &[i64]| {
             all.iter_mut().zip(more).for_each(|(all, more)| *all += more)
@@ -314,7 +318,7 @@ impl LargeKey<'_, '_> {
         window: &RangeWindow,
         call: &RangeCall,
         left: &RecordBatch,
-        pieces: &Pieces<'_>,
+        pieces: &Pieces,
     ) -> Result<ArrayRef> {
         let mut total = None;
         let mut last_value = Vec::new();

@@ -49,8 +49,8 @@ pub struct RangeAggregate {
 impl RangeAggregate {
     fn search_buckets<'a>(
         &'a self,
-        sides: &Partitioned<'a>,
-        results: &Buckets<'_>,
+        sides: &Partitioned,
+        results: &Buckets,
         query: &'a QueryContext,
     ) -> Result<()> {
         let work = |bucket: usize| {

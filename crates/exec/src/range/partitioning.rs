@@ -31,8 +31,8 @@ pub type Rescan<'r, 's, 'a> = &'r dyn Fn() -> Result<Batches<'s, 'a>>;
 
 /// Both sides' rows in buckets: a key, the carried columns, and on the left a row number. Rows that
 /// can match nothing may be left out.
-pub struct Partitioned<'a> {
-    sides: [Arc<Buckets<'a>>; 2],
+pub struct Partitioned {
+    sides: [Arc<Buckets>; 2],
     count: usize,
     round: u64,
 }
@@ -59,10 +59,10 @@ pub fn keys_of(rows: &RecordBatch) -> Keys {
     Keys::from_array(rows.column(0))
 }
 
-impl<'a> Partitioned<'a> {
+impl Partitioned {
     /// Partitions the sides. If the left has few keys, they are numbered first: a number is cheaper
     /// to carry than text, and a right row whose key has none can be dropped at once.
-    pub fn new<'s>(
+    pub fn new<'s, 'a>(
         [left, right]: &[SideColumns; 2],
         lefts: Rescan<'_, 's, 'a>,
         rights: Rescan<'_, 's, 'a>,
@@ -119,12 +119,12 @@ impl<'a> Partitioned<'a> {
     }
 
     /// Partitions the rows that have a key. Gives up, and returns `None`, as soon as `read` does.
-    fn scatter(
+    fn scatter<'a>(
         batches: Batches<'_, 'a>,
         read: impl Fn(Batch<'a>) -> Result<Option<(Keys, Vec<ArrayRef>)>> + Sync,
         count: usize,
         query: &'a QueryContext,
-    ) -> Result<Option<Arc<Buckets<'a>>>> {
+    ) -> Result<Option<Arc<Buckets>>> {
         let buckets = Buckets::new(&query.spill_budget);
         let scatter = |task: Task<'a, Batch<'a>>| {
             let Some((mut keys, mut arrays)) = read(task()?)? else { return Ok(None) };
@@ -147,7 +147,7 @@ impl<'a> Partitioned<'a> {
     }
 
     /// Partitions one bucket again, by another hash.
-    pub fn divide(&self, bucket: usize, query: &'a QueryContext) -> Result<Self> {
+    pub fn divide(&self, bucket: usize, query: &QueryContext) -> Result<Self> {
         const COUNT: usize = 128;
         let round = self.round + 1;
         let [left, right] = [0, 1].map(|side| {
@@ -164,7 +164,12 @@ impl<'a> Partitioned<'a> {
     }
 
     /// One side's rows of a bucket, for workers to load.
-    pub fn batches<'s>(&self, side: usize, bucket: usize, query: &QueryContext) -> Batches<'s, 'a>
+    pub fn batches<'s, 'a>(
+        &self,
+        side: usize,
+        bucket: usize,
+        query: &QueryContext,
+    ) -> Batches<'s, 'a>
     where
         'a: 's,
     {

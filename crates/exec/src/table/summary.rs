@@ -2,7 +2,8 @@
 //!
 //! A segment gives a *partial*: from its manifest or its bitmaps, from its star-tree, or from its
 //! rows. Partials merge in any order. Each group carries its least ordinal, and they come out by
-//! that, which is the order of first appearance. If the groups are too many, a plain group-by runs.
+//! that, which is the order of first appearance. If the groups are too many, or a float sum is too wide
+//! for its cell, a plain group-by runs.
 
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use thence_functions::order::canonical;
 use thence_functions::{decimal_mean, fit_results};
 use thence_index::{Fold, Measure, Records, Test};
 use thence_kernels::KeyTable;
+use thence_kernels::exact::PackedSum;
 use thence_runtime::ready;
 use thence_store::{Method, Opened, Segment, Wanted};
 
@@ -47,7 +49,7 @@ pub struct Summary {
     /// The folds to compute, each over an index into `arguments`, or over whole rows.
     pub measures: Vec<Measure<usize>>,
     pub totals: Vec<Total>,
-    /// The plain group-by, which runs if the groups are too many.
+    /// The plain group-by, which runs if the partials cannot give the result.
     pub otherwise: Node,
 }
 
@@ -369,10 +371,11 @@ impl Summary {
             }
             _ => {
                 let mean = |(sum, count): (i128, i128)| {
-                    (if fold == Fold::FloatSum { f64::from_bits(sum as u64) } else { sum as f64 })
-                        / count as f64
+                    let is_packed = fold == Fold::FloatSum;
+                    let sum = if is_packed { PackedSum(sum).float()? } else { sum as f64 };
+                    Some(sum / count as f64)
                 };
-                Arc::new(pairs.map(|pair| pair.map(mean)).collect::<Float64Array>())
+                Arc::new(pairs.map(|pair| mean(pair?)).collect::<Float64Array>())
             }
         };
         fit_results(&canonical(&array), data_type, text)
@@ -420,7 +423,10 @@ impl Operator for Summary {
         .take_while(|_| is_small.get())
         .filter_map(unit);
         query.pool.for_each(units, |unit| self.of_rows(unit, &columns, query), add)?;
-        if !is_small.get() {
+        let is_too_wide = |((fold, _), cells): (&Measure<usize>, &Vec<i128>)| {
+            *fold == Fold::FloatSum && cells.iter().any(|&cell| PackedSum(cell).float().is_none())
+        };
+        if !is_small.get() || self.measures.iter().zip(&merged.borrow().cells).any(is_too_wide) {
             drop(merged);
             return self.otherwise.scan(cx);
         }

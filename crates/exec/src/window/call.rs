@@ -44,7 +44,6 @@ pub struct WindowCall {
     pub ignores_nulls: bool,
     pub frame: WindowFrame,
     pub exclusion: Option<Exclusion>,
-    /// `None` if it needs its whole partition at once.
     pub reach: Option<Reach>,
     /// `None` for the functions that are not aggregates, such as `rank` and `lag`.
     pub aggregate: Option<Arc<AggregateFunctionExpr>>,
@@ -56,6 +55,8 @@ pub struct WindowCall {
 pub struct Carry {
     /// How many rows the accumulator has taken or, with no accumulator, the sliding kernel's split.
     pub count: usize,
+    /// The splits of the second piece and the third, in a frame with an `EXCLUDE` clause.
+    pub later_splits: [usize; 2],
     pub accumulator: Option<Box<dyn Accumulator>>,
 }
 
@@ -133,7 +134,10 @@ impl WindowCall {
         let values = match (self.name.as_str(), &self.aggregate) {
             ("lag" | "lead", _) => self.neighbours(sorted)?,
             ("first_value" | "last_value" | "nth_value", _) => self.value_in_frame(sorted)?,
-            ("fill", _) => fill::fill(&self.arguments[0].array(sorted)?, sorted)?,
+            ("fill", _) => {
+                let filled = fill::fill(&self.arguments[0].array(sorted)?, sorted)?;
+                filled.slice(sorted.needed.start, sorted.needed.len())
+            }
             (_, Some(aggregate)) => self.aggregated(aggregate, sorted, carry)?,
             _ => self.ranks(sorted)?,
         };
@@ -141,20 +145,24 @@ impl WindowCall {
     }
 
     /// The rows that pass the call's `FILTER`, or `None` if it has none.
-    fn passing(&self, sorted: &Sorted<'_>) -> Result<Option<BooleanBuffer>> {
+    pub(super) fn passing(&self, sorted: &Sorted<'_>) -> Result<Option<BooleanBuffer>> {
         self.filter.as_ref().map(|filter| truths(&filter.array(sorted)?)).transpose()
     }
 
     /// The rows that a function such as `lag` or `first_value` can choose from. `None` is all rows.
     pub fn candidates(&self, sorted: &Sorted<'_>) -> Result<Option<Vec<usize>>> {
-        let nulls = self.arguments[0].array(sorted)?.logical_nulls().filter(|_| self.ignores_nulls);
+        let values = self.arguments[0].array(sorted)?;
+        if self.name == "fill" {
+            return fill::points(&values, sorted).map(Some);
+        }
+        let nulls = values.logical_nulls().filter(|_| self.ignores_nulls);
         let chosen =
             NullBuffer::union(nulls.as_ref(), self.passing(sorted)?.map(NullBuffer::new).as_ref());
         Ok(chosen.map(|chosen| chosen.valid_indices().collect()))
     }
 
     /// A whole number for each row: the argument at `index`, or 1 if there is none.
-    fn counts(&self, index: usize, sorted: &Sorted<'_>) -> Result<Int64Array> {
+    pub(super) fn counts(&self, index: usize, sorted: &Sorted<'_>) -> Result<Int64Array> {
         match self.arguments.get(index) {
             Some(argument) => ticks(&argument.array(sorted)?),
             None => Ok(Int64Array::from_value(1, sorted.rows.num_rows())),
@@ -256,7 +264,7 @@ impl WindowCall {
         })
     }
 
-    fn aggregate_arguments(
+    pub(super) fn aggregate_arguments(
         &self,
         aggregate: &AggregateFunctionExpr,
         sorted: &Sorted<'_>,
@@ -303,7 +311,8 @@ impl WindowCall {
             frames: &frames,
         };
         if self.slides()
-            && let Some(values) = rows.slide(aggregate, &mut carry.count)?
+            && let Some(values) =
+                rows.slide(aggregate, &mut carry.count, &mut carry.later_splits)?
         {
             return Ok(values);
         }

@@ -44,16 +44,27 @@ impl Scale {
     }
 }
 
-/// Gives each null in `values` its place on the line through the values on either side of it, or at
-/// an end through the two nearest. A partition with one value has it throughout.
-pub fn fill(values: &ArrayRef, sorted: &Sorted<'_>) -> Result<ArrayRef> {
+/// The window's order, and the values.
+fn scales(values: &ArrayRef, sorted: &Sorted<'_>) -> Result<[Scale; 2]> {
     let is_measured = |key: &&ArrayRef| {
         key.data_type().is_numeric() || is_calendar(key.data_type()) || key.data_type().is_null()
     };
     let Some(key) = sorted.only_key().filter(is_measured) else {
         return Err(query_error("fill needs a window that is ordered by one number or time"));
     };
-    let [xs, ys] = [Scale::of(key)?, Scale::of(values)?];
+    Ok([Scale::of(key)?, Scale::of(values)?])
+}
+
+/// The rows through which a line can be drawn.
+pub fn points(values: &ArrayRef, sorted: &Sorted<'_>) -> Result<Vec<usize>> {
+    let [xs, ys] = scales(values, sorted)?;
+    Ok((0..values.len()).filter(|&row| xs.is_finite(row) && ys.is_finite(row)).collect())
+}
+
+/// Gives each null in `values` its place on the line through the values on either side of it, or at
+/// an end through the two nearest. A partition with one value has it throughout.
+pub fn fill(values: &ArrayRef, sorted: &Sorted<'_>) -> Result<ArrayRef> {
+    let [xs, ys] = scales(values, sorted)?;
     let nulls = values.logical_nulls();
     // For each row to be filled: the row that it is measured from, and how far its value is from that.
     let mut steps = vec![None; values.len()];

@@ -2,8 +2,9 @@
 //! through it with a [`Tail`] behind it, and as many rows ahead as its frames reach.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take};
 use datafusion_expr::{WindowFrame, WindowFrameBound, WindowFrameUnits};
 use thence_error::Result;
@@ -14,42 +15,36 @@ use super::call::{WholeAggregate, WindowCall};
 use super::frames::Sorted;
 use super::reach::Reach;
 use super::tail::{Run, Tail};
-use crate::QueryContext;
+use crate::accumulation::Aggregate;
 use crate::context::too_large;
 use crate::expression::as_expected;
 use crate::sorter::Sorter;
 use crate::spool::{self, Spool};
+use crate::{Batch, QueryContext, one_group};
 
 struct LargePartition<'p> {
     window: &'p Window,
-    sorted: Spool<'p>,
-    /// The most bytes of rows that may be at hand.
-    limit: usize,
+    sorted: Spool,
+    query: &'p QueryContext,
 }
 
 /// Adds the results for the partition in `bucket` to `results`.
-pub(super) fn compute<'a>(
-    window: &'a Window,
-    (buckets, bucket): (&Buckets<'_>, usize),
-    results: &Buckets<'_>,
-    query: &'a QueryContext,
+pub(super) fn compute(
+    window: &Window,
+    buckets: &Buckets,
+    bucket: usize,
+    results: &Buckets,
+    query: &QueryContext,
 ) -> Result<()> {
     let pieces = buckets.pieces(bucket, query.piece_bytes() / 8).into_iter();
     let loaded = then(ready(pieces.map(Ok)), |piece| buckets.load(&piece));
     let keys: Vec<_> = (window.partitions..).zip(window.order.iter().copied()).collect();
-    let sorted =
-        if keys.is_empty() { loaded } else { Sorter::of(loaded, query, keys)?.finish()? };
-    let kept = Buckets::new(&query.spill_budget);
-    query.pool.for_each(
-        sorted,
-        |task| kept.keep(task()?, 0),
-        |rows| {
-            kept.add(rows);
-            Ok(())
-        },
-    )?;
-    let sorted = Spool(kept.into());
-    LargePartition { window, sorted, limit: query.share.memory / 4 }.compute(results)
+    let sorted = if keys.is_empty() {
+        Spool::new(then(loaded, |rows| Ok(rows.into())), query)?
+    } else {
+        Spool(Sorter::of(loaded, query, keys)?.into_buckets()?.into())
+    };
+    LargePartition { window, sorted, query }.compute(results)
 }
 
 impl LargePartition<'_> {
@@ -58,7 +53,7 @@ impl LargePartition<'_> {
     }
 
     fn check_size(&self, bytes: usize, call: &WindowCall) -> Result<()> {
-        if bytes <= self.limit {
+        if bytes <= self.query.share.memory / 4 {
             return Ok(());
         }
         let what = format!("what {} reads for one row", thence_functions::tidy(&call.text));
@@ -96,6 +91,9 @@ impl LargePartition<'_> {
         if !call.frames_all() || !matches!(call.reach, Some(Reach::Nth(_) | Reach::Frame)) {
             return Ok(None);
         }
+        if let Some(value) = self.of_sorted_values(call)? {
+            return Ok(Some(value));
+        }
         let batches = self.sorted.0.read(0, 0).map(|numbered| self.expected(&numbered?));
         if let Some(mut total) = WholeAggregate::of(call)? {
             for rows in batches {
@@ -119,11 +117,60 @@ impl LargePartition<'_> {
         Ok(last)
     }
 
-    fn compute(&self, results: &Buckets<'_>) -> Result<()> {
-        let calls = &self.window.calls;
-        if let Some(call) = calls.iter().find(|call| call.reach.is_none()) {
-            return self.check_size(usize::MAX, call);
+    /// The median, a quantile or the mode of the whole partition, computed as that of a group is.
+    fn of_sorted_values(&self, call: &WindowCall) -> Result<Option<ArrayRef>> {
+        let needs_values = ["median", "percentile_cont", "mode"].contains(&call.name.as_str());
+        let Some(function) =
+            call.aggregate.clone().filter(|function| needs_values && !function.is_distinct())
+        else {
+            return Ok(None);
+        };
+        let narrow = |numbered: RecordBatch| {
+            let rows = self.expected(&numbered)?;
+            let sorted = Sorted::of_one(self.window, &rows, 0..rows.num_rows());
+            let mut arrays = call.aggregate_arguments(&function, &sorted)?;
+            arrays.extend(
+                call.passing(&sorted)?.map(|passing| Arc::new(BooleanArray::from(passing)) as _),
+            );
+            Ok(Batch::new(arrays, rows.num_rows()))
+        };
+        let batches = then(spool::read(&self.sorted.0, 0, 0), narrow);
+        let Spool(values) = Spool::new(spool::numbered(batches), self.query)?;
+        let first = values.read(0, 0).next().expect("a large partition has rows")?;
+        let types =
+            first.columns()[..call.arguments.len()].iter().map(|array| array.data_type().clone());
+        let aggregate = Aggregate {
+            function: function.clone(),
+            is_distinct: false,
+            arguments: types.enumerate().collect(),
+            filter: call.filter.as_ref().map(|_| call.arguments.len()),
+            data_type: call.data_type.clone(),
+            text: call.text.clone(),
+        };
+        one_group::aggregate(&aggregate, &values, 0, self.query).map(Some)
+    }
+
+    /// Returns `call` with its reach, which the rows may have to show.
+    fn with_reach(&self, call: &WindowCall) -> Result<WindowCall> {
+        let mut call = call.clone();
+        if call.reach.is_some() {
+            return Ok(call);
+        } else if !matches!(call.name.as_str(), "lag" | "lead") {
+            self.check_size(usize::MAX, &call)?;
         }
+        let mut furthest = 0;
+        for numbered in self.sorted.0.read(0, 0) {
+            let rows = self.expected(&numbered?)?;
+            let counts = call.counts(1, &Sorted::of_one(self.window, &rows, 0..rows.num_rows()))?;
+            furthest = counts.iter().flatten().map(i64::unsigned_abs).fold(furthest, u64::max);
+        }
+        call.reach = Some(Reach::Around(furthest as usize));
+        Ok(call)
+    }
+
+    fn compute(&self, results: &Buckets) -> Result<()> {
+        let calls = self.window.calls.iter().map(|call| self.with_reach(call));
+        let calls = calls.collect::<Result<Vec<_>>>()?;
         let wholes = calls.iter().map(|call| self.of_whole(call)).collect::<Result<Vec<_>>>()?;
         let mut tails: Vec<Tail> = calls.iter().map(|_| Tail::default()).collect();
         let mut batches = self.batches().fuse();

@@ -59,7 +59,7 @@ impl Window {
     }
 
     /// Adds the results for some whole partitions, each with its row's number, to `results`.
-    fn compute(&self, mut narrow: RecordBatch, results: &Buckets<'_>) -> Result<()> {
+    fn compute(&self, mut narrow: RecordBatch, results: &Buckets) -> Result<()> {
         let options = std::iter::repeat_n(SortOptions::default(), self.partitions)
             .chain(self.order.iter().copied());
         let keys: Vec<_> = options.enumerate().collect();
@@ -86,7 +86,7 @@ impl Window {
         narrow: Batches<'_, 'a>,
         bytes: usize,
         round: u64,
-        results: &Buckets<'_>,
+        results: &Buckets,
         query: &'a QueryContext,
     ) -> Result<()> {
         let count = (bytes >> 22).min(256).max(bytes / query.piece_bytes().max(1)).clamp(8, 4_096);
@@ -108,7 +108,7 @@ impl Window {
                 let _memory = query.pool.resources.reservation().with_size(work(bucket));
                 compute(bucket)?;
             } else {
-                large::compute(self, (&buckets, bucket), results, query)?;
+                large::compute(self, &buckets, bucket, results, query)?;
             }
         }
         Ok(())

@@ -104,6 +104,7 @@ struct Sliding<'a> {
     counted: Counted,
     frames: &'a Frames,
     split: &'a mut usize,
+    later_splits: &'a mut [usize; 2],
 }
 
 /// A frame that moves a row at a time looks for cancellation once in this many.
@@ -124,15 +125,17 @@ impl<'a> Sliding<'a> {
                 self.frames.pieces.iter().map(|rows| finish(slider.partial(rows.clone())?)),
             ),
             _ => {
-                let mut others: Vec<_> =
-                    (1..self.frames.width).map(|_| Slider::new(&fold, 0)).collect();
+                let mut others = self.later_splits.map(|split| Slider::new(&fold, split));
                 let mut partial = |pieces: &[Range<usize>]| {
                     let later = others.iter_mut().zip(&pieces[1..]);
                     later.fold(slider.partial(pieces[0].clone()), |earlier, (slider, rows)| {
                         fold.merge(earlier, slider.partial(rows.clone()))
                     })
                 };
-                mostly_valid(self.frames.iter().map(|pieces| finish(partial(pieces)?)))
+                let values =
+                    mostly_valid(self.frames.iter().map(|pieces| finish(partial(pieces)?)));
+                *self.later_splits = others.map(|slider| slider.split());
+                values
             }
         };
         *self.split = slider.split();
@@ -269,17 +272,20 @@ fn floats(values: &ArrayRef) -> Result<ScalarBuffer<f64>> {
 }
 
 impl FramedRows<'_> {
-    /// Each frame's value, if there is a kernel for the aggregate. `split` is the [`Slider`]'s.
+    /// Each frame's value, if there is a kernel for the aggregate. The splits are those of the
+    /// [`Slider`] of each piece of the frame.
     pub fn slide(
         &self,
         aggregate: &AggregateFunctionExpr,
         split: &mut usize,
+        later_splits: &mut [usize; 2],
     ) -> Result<Option<ArrayRef>> {
         let passing = self.passing.cloned().map(NullBuffer::new);
         let counted = self.arguments.iter().fold(passing, |counted, values| {
             NullBuffer::union(counted.as_ref(), values.logical_nulls().as_ref())
         });
-        let mut sliding = Sliding { counted: Counted(counted), frames: self.frames, split };
+        let mut sliding =
+            Sliding { counted: Counted(counted), frames: self.frames, split, later_splits };
         let name = aggregate.fun().name();
         let values = &self.arguments[0];
         let key = &self.arguments[self.arguments.len() - 1];

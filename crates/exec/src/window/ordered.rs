@@ -67,11 +67,7 @@ impl Window {
     }
 
     /// Returns the first row of each partition and then the number of rows, if the input is in order.
-    fn partition_edges(
-        &self,
-        spool: &Spool<'_>,
-        query: &QueryContext,
-    ) -> Result<Option<Vec<usize>>> {
+    fn partition_edges(&self, spool: &Spool, query: &QueryContext) -> Result<Option<Vec<usize>>> {
         let inspect = |piece: BucketSlice| self.sorted_runs(&spool.0.load(&piece)?);
         query.pool.scope(|workers| {
             let mut seen = KeyTable::default();
@@ -126,7 +122,7 @@ impl Window {
     /// Returns the output, if the input is in order and each partition suits one worker.
     pub(super) fn in_place<'s, 'a>(
         &'a self,
-        spool: &Spool<'a>,
+        spool: &Spool,
         size: BatchSize,
         query: &QueryContext,
     ) -> Result<Option<Batches<'s, 'a>>>

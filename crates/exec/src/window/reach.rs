@@ -17,6 +17,8 @@ pub enum Reach {
     Back(usize),
     /// This many of the following rows.
     Ahead(usize),
+    /// This many rows on either side.
+    Around(usize),
     /// This many rows at the start of the frame, and the frame's last row.
     Nth(usize),
     /// The whole frame.
@@ -29,7 +31,7 @@ pub fn exclusion_in(key: &Expr) -> Option<Exclusion> {
 }
 
 impl Reach {
-    /// `None` for a call that needs its whole partition at once.
+    /// `None` if it depends on the rows, as that of `lag` by a column does.
     pub fn of(WindowFunction { fun, params }: &WindowFunction) -> Option<Self> {
         let number = |index: usize| match params.args.get(index) {
             None => Some(1),
@@ -39,7 +41,6 @@ impl Reach {
             },
         };
         Some(match (fun, fun.name()) {
-            _ if params.partition_by.iter().any(|key| exclusion_in(key).is_some()) => return None,
             (WindowFunctionDefinition::AggregateUDF(_), _) => Self::Frame,
             (_, "row_number") => Self::Count { is_dense: false },
             (_, name @ ("rank" | "dense_rank")) if !params.order_by.is_empty() => {
@@ -50,6 +51,7 @@ impl Reach {
             (_, "lead") => Self::Ahead(number(1)?),
             (_, "first_value" | "last_value") => Self::Nth(1),
             (_, "nth_value") => Self::Nth(number(1)?),
+            (_, "fill") => Self::Around(2),
             _ => return None,
         })
     }
@@ -59,6 +61,8 @@ impl Reach {
 pub fn trails(call: &WindowFunction) -> bool {
     let frame = &call.params.window_frame;
     match Reach::of(call) {
+        // A checkpoint has the state of only one piece of a frame.
+        _ if call.params.partition_by.iter().any(|key| exclusion_in(key).is_some()) => false,
         Some(Reach::Count { .. } | Reach::Back(_)) => true,
         Some(Reach::Nth(_) | Reach::Frame) => {
             !matches!(frame.end_bound, WindowFrameBound::Following(_))

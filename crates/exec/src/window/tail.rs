@@ -52,7 +52,7 @@ impl Tail {
         let (rows, wanted) = self.around(run)?;
         let sorted = Sorted::of_one(window, &rows, wanted.clone());
         Ok(match call.reach {
-            Some(Reach::Ahead(count)) => {
+            Some(Reach::Ahead(count) | Reach::Around(count)) => {
                 let ahead = match call.candidates(&sorted)? {
                     Some(candidates) => candidates.iter().filter(|&&row| row >= wanted.end).count(),
                     None => rows.num_rows() - wanted.end,
@@ -90,7 +90,7 @@ impl Tail {
                 self.carry.count += count;
                 return Ok(values);
             }
-            Reach::Back(max_rows) => {
+            Reach::Back(max_rows) | Reach::Around(max_rows) => {
                 let mut candidates = candidates()?;
                 candidates.split_off(candidates.len().saturating_sub(max_rows))
             }
@@ -110,7 +110,9 @@ impl Tail {
                     self.carry.count
                 };
                 let start = needed.min(count);
-                self.carry.count = self.carry.count.saturating_sub(start);
+                for index in self.carry.later_splits.iter_mut().chain([&mut self.carry.count]) {
+                    *index = index.saturating_sub(start);
+                }
                 (start..count).collect()
             }
         };

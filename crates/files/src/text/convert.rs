@@ -5,13 +5,13 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, BooleanArray, PrimitiveArray, StringArray};
 use arrow::array::{NullBufferBuilder, make_array};
 use arrow::buffer::NullBuffer;
-use arrow::datatypes::UInt64Type;
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Date32Type, Float64Type, Int64Type};
-use thence_kernels::Unit;
+use arrow::datatypes::{TimeUnit, UInt64Type};
+use thence_kernels::calendar::DAY;
 
 use super::number::{is_whole, plain, short_decimal};
 use super::time::iso_date;
-use super::{Decimal, Form, Misread, Moment, Numeric, Spelling};
+use super::{DateOrder, Decimal, Form, Misread, Moment, Numeric, Spelling};
 use super::{parse_bool, parse_integer, parse_number, parse_time, present};
 use crate::Fault;
 
@@ -50,27 +50,34 @@ pub fn convert(cells: &StringArray, to: &DataType, spelling: Spelling) -> Result
             }
         }),
         DataType::Timestamp(unit, zone) => {
-            let unit = Unit::from(*unit).nanos();
-            let per_day = Unit::Day.nanos() / unit;
-            let ticks = primitive::<Int64Type>(
-                cells,
-                |_| None,
-                |text| {
-                    let Moment { form, days, nanos } = parse_time(text, date_order)?;
-                    let fits = form != Form::Period && (form == Form::Instant) == zone.is_some();
-                    let ticks = i128::from(days) * i128::from(per_day) + i128::from(nanos / unit);
-                    ticks
-                        .try_into()
-                        .ok()
-                        .filter(|_| fits && nanos % unit == 0)
-                        .ok_or(Misread::Misfit)
-                },
-            )?;
+            let has_zone = zone.is_some();
+            // A division by a constant is several times as fast.
+            let ticks = match unit {
+                TimeUnit::Second => timestamps::<1_000_000_000>(cells, date_order, has_zone),
+                TimeUnit::Millisecond => timestamps::<1_000_000>(cells, date_order, has_zone),
+                TimeUnit::Microsecond => timestamps::<1_000>(cells, date_order, has_zone),
+                TimeUnit::Nanosecond => timestamps::<1>(cells, date_order, has_zone),
+            }?;
             let data = ticks.to_data().into_builder().data_type(to.clone());
             Ok(make_array(data.build().expect("timestamps are laid out as integers")))
         }
         _ => Ok(Arc::new(cells.clone())),
     }
+}
+
+/// Reads times as ticks of `NANOS` nanoseconds.
+fn timestamps<const NANOS: i64>(
+    cells: &StringArray,
+    date_order: Option<DateOrder>,
+    has_zone: bool,
+) -> Result<ArrayRef, Fault> {
+    let parse = |text: &str| {
+        let Moment { form, days, nanos } = parse_time(text, date_order)?;
+        let fits = form != Form::Period && (form == Form::Instant) == has_zone;
+        let ticks = i128::from(days) * i128::from(DAY / NANOS) + i128::from(nanos / NANOS);
+        ticks.try_into().ok().filter(|_| fits && nanos % NANOS == 0).ok_or(Misread::Misfit)
+    };
+    primitive::<Int64Type>(cells, |_| None, parse)
 }
 
 #[inline]

@@ -139,7 +139,8 @@ pub(super) fn parse_with_clues(
     match iso_date(text.as_bytes()) {
         Some(date) if text.len() == 10 => Ok(Moment::date(date.days())),
         Some(date) if matches!(text.as_bytes()[10], b'T' | b' ') => {
-            TimeScanner(&text[10..]).clock(date)
+            iso_clock(&text.as_bytes()[11..], date)
+                .map_or_else(|| TimeScanner(&text[10..]).clock(date), Ok)
         }
         _ => TimeScanner(text).moment(order, clues),
     }
@@ -148,14 +149,44 @@ pub(super) fn parse_with_clues(
 #[inline(always)]
 pub(super) fn iso_date(bytes: &[u8]) -> Option<Date> {
     let &[a, b, c, d, b'-', e, f, b'-', g, h] = bytes.first_chunk()? else { return None };
+    let [century, _, year, _, month, _, day, _] = digit_pairs([a, b, c, d, e, f, g, h])?;
+    Date::new(i64::from(century) * 100 + i64::from(year), month.into(), day.into())
+}
+
+/// Reads the commonest clock time: `09:30:00`, then perhaps a fraction, then perhaps `Z`.
+#[inline(always)]
+fn iso_clock(bytes: &[u8], date: Date) -> Option<Moment> {
+    let (&[a, b, b':', c, d, b':', e, f], rest) = bytes.split_first_chunk()? else { return None };
+    let [hour, _, minute, _, second, ..] =
+        digit_pairs([a, b, c, d, e, f, b'0', b'0'])?.map(i64::from);
+    let (form, rest) = match rest {
+        [rest @ .., b'Z'] => (Form::Instant, rest),
+        _ => (Form::Local, rest),
+    };
+    let fraction = match rest {
+        [] => 0,
+        [b'.', digits @ ..] if (1..=9).contains(&digits.len()) => {
+            const SCALES: [i64; 9] =
+                [100_000_000, 10_000_000, 1_000_000, 100_000, 10_000, 1_000, 100, 10, 1];
+            let value = digits.iter().try_fold(0, |value, byte| {
+                byte.is_ascii_digit().then(|| value * 10 + i64::from(byte - b'0'))
+            });
+            value? * SCALES[digits.len() - 1]
+        }
+        _ => return None,
+    };
+    let nanos = ((hour * 60 + minute) * 60 + second) * SECOND + fraction;
+    (hour < 24 && minute < 60 && second < 60).then(|| Moment { form, days: date.days(), nanos })
+}
+
+/// Returns the value of each pair of digits, at the index of its first. `None` unless all are digits.
+#[inline(always)]
+fn digit_pairs(bytes: [u8; 8]) -> Option<[u8; 8]> {
     // Checks all eight bytes at once: a byte is a digit if it is below ten without the bits of '0'.
     const EACH: u64 = u64::MAX / 0xff;
-    let digits = u64::from_le_bytes([a, b, c, d, e, f, g, h]) ^ (EACH * 0x30);
-    if (digits | digits.wrapping_add(EACH * 6)) & (EACH * 0xf0) != 0 {
-        return None;
-    }
-    let [century, _, year, _, month, _, day, _] = (digits * 10 + (digits >> 8)).to_le_bytes();
-    Date::new(i64::from(century) * 100 + i64::from(year), month.into(), day.into())
+    let digits = u64::from_le_bytes(bytes) ^ (EACH * 0x30);
+    ((digits | digits.wrapping_add(EACH * 6)) & (EACH * 0xf0) == 0)
+        .then(|| (digits * 10 + (digits >> 8)).to_le_bytes())
 }
 
 #[derive(Clone, Copy)]

@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use thence_error::Result;
 use thence_files::input::Size;
+use thence_files::output::MatchedRows;
 use thence_kernels::{At, Tick};
-use thence_runtime::{Workers, batch_bytes, then};
+use thence_runtime::{Reservation, Workers, batch_bytes, then};
 
-use super::{Matched, Matcher, Matches, Sides};
-use crate::Counts;
+use super::{LeftRows, Matched, Matcher, Matches, Sides};
 use crate::indexed::{INDEX_BYTES, Indexed, match_indices};
+use crate::{Counts, SideCounts};
 
 /// The right side may have this many rows however small the left is. One thread builds the index,
 /// and searching it misses the cache once it is large.
@@ -32,13 +33,20 @@ fn fits(size: Size, memory: usize) -> bool {
     size.bytes < 1 << 30 && size.rows < 1 << 30 && working_bytes(size) <= memory as u64 / 2
 }
 
-/// Indexes the right side, and returns the matches. `None` if the right side is larger than it
-/// seemed, or other jobs hold the memory.
-pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
+/// The whole right side, indexed.
+struct RightIndex<T: Tick> {
+    indexed: Indexed<T>,
+    matched_rows: Arc<MatchedRows>,
+    counts: SideCounts,
+    _memory: Reservation,
+}
+
+/// Returns `None` if the right side is larger than it seemed, or other jobs hold the memory.
+fn index<'a, T: Tick, S: Sides<'a>>(
     matcher: &Arc<Matcher<'a, S>>,
-    workers: Workers<'s, 'a>,
-) -> Result<Option<Matches<'s, 'a, S>>> {
-    let mut counts = Counts::default();
+    workers: Workers<'_, 'a>,
+) -> Result<Option<RightIndex<T>>> {
+    let mut counts = SideCounts::default();
     let mut batches = Vec::new();
     let mut size = Size::default();
     let mut memory = matcher.context.pool.resources.reservation();
@@ -57,26 +65,31 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
             return Ok(None);
         }
         matcher.context.progress.advance(seen.rows as usize);
-        counts.right += seen;
+        counts += seen;
         batches.push(batch);
     }
-    matcher.count(counts);
-
     let indexed = Indexed::<T>::new(&matcher.right, batches)?;
     let matched_rows = matcher.right.matched_rows(&indexed.batch);
+    Ok(Some(RightIndex { indexed, matched_rows, counts, _memory: memory }))
+}
+
+/// Returns the matches, unless the right side cannot be [indexed](index).
+pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
+    matcher: &Arc<Matcher<'a, S>>,
+    workers: Workers<'s, 'a>,
+) -> Result<Option<Matches<'s, 'a, S>>> {
+    let right = matcher.arranged(|| Ok(index::<T, S>(matcher, workers)?.map(Arc::new)))?;
+    let Some(right) = Option::clone(&right) else { return Ok(None) };
+    matcher.count(Counts { right: right.counts, ..Counts::default() });
     let shared = matcher.clone();
     Ok(Some(then(matcher.sides.left(workers)?, move |part| {
-        let _held_with_the_index = &memory;
-        let rows = shared.sides.read_left::<T>(&part)?;
-        let mut counts = Counts { left: rows.counts, ..Counts::default() };
+        let LeftRows { keys, at, valid, counts } = shared.sides.read_left::<T>(&part)?;
+        let mut counts = Counts { left: counts, ..Counts::default() };
         let matches =
-            indexed.probe(&shared.rule, &rows.keys, At(&rows.at), rows.valid.as_ref(), &mut counts);
+            right.indexed.probe(&shared.rule, &keys, At(&at), valid.as_ref(), &mut counts);
         shared.context.progress.advance(matches.len());
         shared.count(counts);
-        Ok(Matched {
-            part,
-            matched_rows: matched_rows.clone(),
-            row_indices: match_indices(matches),
-        })
+        let matched_rows = right.matched_rows.clone();
+        Ok(Matched { part, matched_rows, row_indices: match_indices(matches) })
     })))
 }

@@ -1,11 +1,13 @@
 //! Four ways to bring matching rows together. All give the same rows in the same order.
 
+mod arrangement;
 mod lookup;
 mod merge;
 mod partition;
 mod probes;
 mod reverse;
 
+use std::any::Any;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
@@ -18,6 +20,8 @@ use thence_kernels::{Direction, Keys, Rule, Tick};
 use thence_runtime::{Pool, Progress, Resources, SpillBudget, Tasks, Workers};
 
 use crate::{AsOfPlan, Counts, Findings, RightPart, RightSchema, SideCounts, TickWidth, Timing};
+
+pub use self::arrangement::Arrangements;
 
 /// The join strategies, in the order in which each falls back to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +84,8 @@ pub struct MatchContext<'a> {
     pub preferred: Option<Strategy>,
     /// Whether the caller can take back rows, as it must if a merge fails.
     pub may_merge: bool,
+    /// Set if other joins have the same right side.
+    pub arrangements: Option<&'a Arrangements>,
 }
 
 /// One run of a join.
@@ -180,6 +186,11 @@ impl<'a, S: Sides<'a>> Matcher<'a, S> {
         }
         progress.start(rows.saturating_mul(2));
         Ok((Strategy::Partition, partition::run::<T, S>(self, workers)?))
+    }
+
+    /// Returns the right side as `make` arranges it, or as another join has already.
+    fn arranged<A: Any + Send + Sync>(&self, make: impl FnOnce() -> Result<A>) -> Result<Arc<A>> {
+        Arrangements::get_or_make(self.context.arrangements, &self.findings, make)
     }
 
     /// The counts so far, which are complete once all the matches have been taken.

@@ -121,13 +121,8 @@ impl GroupSums {
         let digit = |(place, digits): (usize, &Vec<i128>)| {
             digits.get(group).filter(|digit| **digit != 0).map(|digit| (power(place), *digit))
         };
-        let terms = || (self.first..).zip(&self.places).filter_map(digit);
-        bytes.extend(self.specials.get(group).unwrap_or(&0.0).to_le_bytes());
-        bytes.extend((terms().count() as u16).to_le_bytes());
-        for (power, digit) in terms() {
-            bytes.extend((power as i16).to_le_bytes());
-            bytes.extend(digit.to_le_bytes());
-        }
+        let terms = (self.first..).zip(&self.places).filter_map(digit);
+        save(self.specials.get(group).copied().unwrap_or(0.0), terms, bytes);
     }
 
     /// Takes a [saved](Self::save) sum from the front of `bytes`, and adds it to a group. Returns
@@ -161,6 +156,31 @@ impl GroupSums {
         }
         column
     }
+}
+
+impl ExactColumn {
+    /// Appends a row's sum [of floats](Self::of_floats) to `bytes`, as [`GroupSums::save`] does.
+    pub fn save(&self, row: usize, bytes: &mut Vec<u8>) {
+        // Half a digit leaves room to add many.
+        let halves = |(power, digit): (i32, i128)| {
+            [(power, i128::from(digit as u64)), (power + 64, digit >> 64)]
+        };
+        let finite = self.terms(row).filter(|(power, _)| *power > NEGATIVE_INFINITIES);
+        save(self.not_finite(row), finite.flat_map(halves).filter(|(_, digit)| *digit != 0), bytes);
+    }
+}
+
+fn save(special: f64, terms: impl Iterator<Item = (i32, i128)>, bytes: &mut Vec<u8>) {
+    bytes.extend(special.to_le_bytes());
+    let start = bytes.len();
+    let mut count = 0u16;
+    bytes.extend(count.to_le_bytes());
+    for (power, digit) in terms {
+        bytes.extend((power as i16).to_le_bytes());
+        bytes.extend(digit.to_le_bytes());
+        count += 1;
+    }
+    bytes[start..start + 2].copy_from_slice(&count.to_le_bytes());
 }
 
 fn power(place: usize) -> i32 {

@@ -5,10 +5,12 @@
 //! sum costs no more than that of integers. NaNs and infinities are counted, in places of their own.
 
 mod groups;
+mod packed;
 
 use num_bigint::{BigInt, Sign};
 
 pub use self::groups::GroupSums;
+pub use self::packed::PackedSum;
 
 const DIGIT_BITS: i32 = 96;
 
@@ -61,6 +63,12 @@ fn scaled(mut value: f64, mut exponent: i32) -> f64 {
         exponent -= step;
     }
     value
+}
+
+/// Shifts `digits` to the left, unless some would be lost.
+#[inline]
+fn raised(digits: i128, shift: u32) -> Option<i128> {
+    digits.checked_shl(shift).filter(|raised| raised >> shift == digits)
 }
 
 impl ExactColumn {
@@ -199,8 +207,7 @@ impl ExactColumn {
         let first = terms.next().unwrap_or(Some((0, 0)))?;
         terms.try_fold(first, |sum, term| {
             let (low, high) = (sum.min(term?), sum.max(term?));
-            let shift = high.0.abs_diff(low.0);
-            let raised = high.1.checked_shl(shift).filter(|raised| raised >> shift == high.1)?;
+            let raised = raised(high.1, high.0.abs_diff(low.0))?;
             Some((low.0, raised.checked_add(low.1)?))
         })
     }

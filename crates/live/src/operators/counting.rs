@@ -240,7 +240,9 @@ impl StreamOperator for Counting {
         saving.values(groups.iter().flat_map(|group| &group.given))?;
         for (index, aggregate) in group_of(&self.plan).aggregates.iter().enumerate() {
             let state = |group: &mut &mut OpenGroup| {
-                resumable::state(&mut group.accumulators[index], &aggregate.function)
+                resumable::state(&mut group.accumulators[index], |state| {
+                    resumable::of_group(aggregate, state)
+                })
             };
             saving.values(&groups.iter_mut().map(state).collect::<Result<Vec<_>>>()?)?;
             saving.numbers(groups.iter().map(|group| group.seen[index].len() as i64));
@@ -282,7 +284,7 @@ impl StreamOperator for Counting {
             let counts = restoring.list()?;
             let mut seen = restoring.values_in(arguments)?.into_iter();
             for (group, (state, count)) in groups.iter_mut().zip(states.iter().zip(counts)) {
-                group.accumulators[index] = resumable::resumed(&aggregate.function, state)?;
+                group.accumulators[index] = resumable::of_group(aggregate, state)?;
                 group.seen[index] = seen.by_ref().take(count as usize).collect();
             }
         }

@@ -259,8 +259,9 @@ impl StreamOperator for Trailing {
             saving.batches((!rows.is_empty()).then(|| joined(&rows)).transpose()?);
             let accumulators = tails.iter_mut().flat_map(|tail| &mut tail.carry.accumulator);
             let states = accumulators.zip(call.aggregate.iter().cycle());
-            let states =
-                states.map(|(accumulator, function)| resumable::state(accumulator, function));
+            let states = states.map(|(accumulator, function)| {
+                resumable::state(accumulator, |state| resumable::resumed(function, state))
+            });
             saving.values(&states.collect::<Result<Vec<_>>>()?)?;
         }
         Ok(())

@@ -42,8 +42,17 @@ pub fn carrying(
     {
         return Ok(None);
     }
+    let first = carrying(plan.inputs()[0], name, add)?;
+    first.map(|first| with_first_input(plan, first, name)).transpose()
+}
+
+/// Gives `plan` another first input, and has it pass on that input's column `name`, if there is one.
+pub(super) fn with_first_input(
+    plan: &LogicalPlan,
+    first: LogicalPlan,
+    name: &str,
+) -> Result<LogicalPlan> {
     let mut inputs: Vec<LogicalPlan> = plan.inputs().into_iter().cloned().collect();
-    let Some(first) = carrying(&inputs[0], name, add)? else { return Ok(None) };
     inputs[0] = first.clone();
     match plan {
         LogicalPlan::Projection(projection) => {
@@ -53,5 +62,4 @@ pub fn carrying(
         _ => plan.with_new_exprs(plan.expressions(), inputs),
     }
     .map_df_err()
-    .map(Some)
 }

@@ -2,6 +2,7 @@
 
 mod as_known;
 mod asof;
+mod build_side;
 mod cancellable;
 mod carrying;
 mod coercion;
@@ -23,6 +24,7 @@ mod pushdown;
 mod range_join;
 mod roles;
 mod rules;
+mod sameness;
 mod session_zone;
 mod sharing;
 mod site;
@@ -54,6 +56,7 @@ use thence_functions::{MapDataFusionError, OPTIONS, types};
 
 pub use self::as_known::AsKnown;
 pub use self::asof::{AsOf, Deletions, KeyPair, Mask, key_exprs};
+pub use self::build_side::{CONDITION_SHARE, with_smaller_build_side};
 pub use self::carrying::{carrying, named};
 pub(crate) use self::coercion::{as_decimal, coerce_term, unify, unify_values};
 pub use self::conditions::{Comparison, Conditions, RangeBound, SidesRead};
@@ -65,6 +68,7 @@ pub(crate) use self::names::named_as;
 pub use self::positional::Positional;
 pub use self::range_join::{Method, RangeJoin, RangeOutput, RowLimit};
 pub(crate) use self::roles::{Needed, Roles};
+pub use self::sameness::Rows;
 pub(crate) use self::session_zone::in_session_zone;
 pub use self::site::{Site, SiteMark, What};
 pub use self::size::{bytes_read, rows_read};

@@ -62,6 +62,7 @@ impl Method {
         Some(match name {
             "count" if !params.distinct || params.args.len() == 1 => Self::Count,
             "sum" | "avg" if is_number || matches!(given, DataType::Duration(_)) => Self::Sum,
+            thence_functions::PARTIAL_SUM => Self::Sum,
             "var" | "var_pop" | "stddev" | "stddev_pop" | "skewness" => Self::Moments,
             "min" | "max" | "bool_and" | "bool_or" => Self::Pick,
             _ if params.distinct => return None,

@@ -27,6 +27,14 @@ fn parameter_index(word: &str) -> Option<usize> {
     word.strip_prefix('$')?.parse::<usize>().ok()?.checked_sub(1)
 }
 
+fn array_parameters(words: &[String]) -> Vec<usize> {
+    let operand = |words: &[String]| {
+        (["any", "some", "all"].contains(&&*words[0]) && words[1] == "(" && words[3] == ")")
+            .then(|| parameter_index(&words[2]))?
+    };
+    words.windows(4).filter_map(operand).collect()
+}
+
 /// One statement whose parameters are not yet bound.
 pub struct PreparedStatement {
     piece: StatementText,
@@ -35,6 +43,8 @@ pub struct PreparedStatement {
     pub destination: Option<Destination>,
     /// Whether the statement may refer to Postgres's own tables or functions.
     mentions_catalog: bool,
+    /// The indices of the parameters that are the whole operand of an `ANY` or an `ALL`.
+    pub array_parameters: Vec<usize>,
     /// The statement as the engine parses it, once it has been bound.
     template: OnceLock<Result<Template>>,
 }
@@ -84,6 +94,7 @@ impl PreparedStatement {
                 command,
                 destination,
                 mentions_catalog: catalog::is_mentioned(&piece),
+                array_parameters: array_parameters(&piece.words),
                 piece,
                 template: OnceLock::new(),
             }))
@@ -93,15 +104,6 @@ impl PreparedStatement {
 
     pub fn parameters(&self) -> usize {
         self.piece.parameters
-    }
-
-    /// The indices of the parameters that are the whole operand of an `ANY` or an `ALL`.
-    pub fn array_parameters(&self) -> Vec<usize> {
-        let operand = |words: &[String]| {
-            (["any", "some", "all"].contains(&&*words[0]) && words[1] == "(" && words[3] == ")")
-                .then(|| parameter_index(&words[2]))?
-        };
-        self.piece.words.windows(4).filter_map(operand).collect()
     }
 
     /// Whether the statement's meaning depends on the statements before it, even before it is
@@ -216,7 +218,7 @@ impl PreparedStatement {
             }
         }
         if types.contains(&0) {
-            let arrays = self.array_parameters();
+            let arrays = &self.array_parameters;
             let probe = |(index, oid): (usize, &u32)| {
                 let text = Parameter::Text(format!("{PROBE}{index}"));
                 match oid {

@@ -31,15 +31,22 @@ use thence_runtime::{
 use super::probes::{Probes, numbered};
 use super::{MatchContext, Matched, Matcher, Matches, Sides};
 use crate::indexed::{Indexed, UNMATCHED, match_indices};
-use crate::{Counts, RightSchema};
+use crate::{Counts, RightSchema, SideCounts};
 
 /// A bucket of this size is indexed and searched mostly within the cache.
 const BUCKET_BYTES: usize = 3 << 19;
 
 /// Both sides' rows, partitioned in the same way.
-struct PartitionedSides<'a> {
-    pub left: Buckets<'a>,
-    pub right: Buckets<'a>,
+struct PartitionedSides<'p> {
+    pub left: &'p Buckets,
+    pub right: &'p Buckets,
+}
+
+/// The right side, partitioned into `count` buckets.
+struct PartitionedRight {
+    buckets: Buckets,
+    count: usize,
+    counts: SideCounts,
 }
 
 /// The state that the joins of all buckets share.
@@ -53,7 +60,7 @@ struct Joiner<'j, 'a> {
     progress: &'a Progress,
     right_row_bytes: usize,
     /// For each left part: its matches' output columns, then the row that each is for.
-    matches: Buckets<'a>,
+    matches: Buckets,
 }
 
 pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
@@ -74,9 +81,11 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     let bytes = size.bytes as usize;
     let count = (bytes / BUCKET_BYTES).min(512).max((bytes / limit.div_ceil(2)).min(1_024));
     let count = count.max(2 * pool.resources.workers);
-    let partitioned =
-        PartitionedSides { left: Buckets::new(spill_budget), right: Buckets::new(spill_budget) };
-    let mut counts = partition_rows::<T, S>(matcher, workers, &partitioned, count)?;
+    let right_rows = matcher.arranged(|| partition_right::<T, S>(matcher, workers, count))?;
+    let count = right_rows.count;
+    let (left_rows, left_counts) = partition_left::<T, S>(matcher, workers, count)?;
+    let mut counts = Counts { left: left_counts, right: right_rows.counts, ..Counts::default() };
+    let partitioned = PartitionedSides { left: &left_rows, right: &right_rows.buckets };
 
     let wanted = (0..count).filter(|&bucket| partitioned.left.size(bucket).0 > 0);
     let (large, small): (Vec<_>, Vec<_>) =
@@ -104,37 +113,48 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     }))
 }
 
-fn partition_rows<'a, T: Tick, S: Sides<'a>>(
-    Matcher { sides, right, context: MatchContext { pool, progress, .. }, .. }: &Matcher<'a, S>,
+fn partition_right<'a, T: Tick, S: Sides<'a>>(
+    Matcher { sides, right, context, .. }: &Matcher<'a, S>,
     workers: Workers<'_, 'a>,
-    partitioned: &PartitionedSides<'_>,
     count: usize,
-) -> Result<Counts> {
-    let partition_right = |task: Task<'a, S::Part>| {
+) -> Result<PartitionedRight> {
+    let buckets = Buckets::new(context.spill_budget);
+    let scatter = |task: Task<'a, S::Part>| {
         let part = sides.read_right::<T>(&task()?)?;
-        Ok((
-            partitioned.right.scatter(&right.keyed(&part)?, &part.keys.buckets(count, 0))?,
-            part.counts,
-        ))
+        Ok((buckets.scatter(&right.keyed(&part)?, &part.keys.buckets(count, 0))?, part.counts))
     };
-    let partition_left = |(index, task): (usize, Task<'a, S::Part>)| {
+    let counts = gather(sides.right(workers)?, scatter, &buckets, context)?;
+    Ok(PartitionedRight { buckets, count, counts })
+}
+
+fn partition_left<'a, T: Tick, S: Sides<'a>>(
+    Matcher { sides, context, .. }: &Matcher<'a, S>,
+    workers: Workers<'_, 'a>,
+    count: usize,
+) -> Result<(Buckets, SideCounts)> {
+    let buckets = Buckets::new(context.spill_budget);
+    let scatter = |(index, task): (usize, Task<'a, S::Part>)| {
         let rows = sides.read_left::<T>(&task()?)?;
         let counts = rows.counts;
         let (keys, batch) = Probes::batch(index, rows)?;
-        Ok((partitioned.left.scatter(&batch, &keys.buckets(count, 0))?, counts))
+        Ok((buckets.scatter(&batch, &keys.buckets(count, 0))?, counts))
     };
+    let counts = gather(numbered(sides.left(workers)?), scatter, &buckets, context)?;
+    Ok((buckets, counts))
+}
 
-    let mut counts = Counts::default();
-    pool.for_each(sides.right(workers)?, partition_right, |(scattered, seen)| {
-        progress.advance(seen.rows as usize);
-        counts.right += seen;
-        partitioned.right.add(scattered);
-        Ok(())
-    })?;
-    pool.for_each(numbered(sides.left(workers)?), partition_left, |(scattered, seen)| {
-        progress.advance(seen.rows as usize);
-        counts.left += seen;
-        partitioned.left.add(scattered);
+/// Has workers `scatter` each part, and adds the rows to `buckets` in order.
+fn gather<P: Send>(
+    parts: impl Iterator<Item = Result<P>>,
+    scatter: impl Fn(P) -> Result<(Scattered, SideCounts)> + Sync,
+    buckets: &Buckets,
+    context: &MatchContext<'_>,
+) -> Result<SideCounts> {
+    let mut counts = SideCounts::default();
+    context.pool.for_each(parts, scatter, |(scattered, seen)| {
+        context.progress.advance(seen.rows as usize);
+        counts += seen;
+        buckets.add(scattered);
         Ok(())
     })?;
     Ok(counts)
@@ -149,7 +169,7 @@ impl Joiner<'_, '_> {
         borrows: impl Fn(usize) -> Vec<RecordBatch> + Sync,
     ) -> Result<Counts> {
         let join = |bucket| {
-            let indexed = self.index::<T>(borrows(bucket), &partitioned.right, bucket)?;
+            let indexed = self.index::<T>(borrows(bucket), partitioned.right, bucket)?;
             let mut counts = Counts::default();
             for batch in partitioned.left.read(bucket, self.probe_bytes()) {
                 self.matches.add(self.probe(&indexed, Probes::of(&batch?), &mut counts)?);
@@ -176,7 +196,7 @@ impl Joiner<'_, '_> {
     fn index<T: Tick>(
         &self,
         mut batches: Vec<RecordBatch>,
-        right: &Buckets<'_>,
+        right: &Buckets,
         bucket: usize,
     ) -> Result<Indexed<T>> {
         let mut bytes = 0;

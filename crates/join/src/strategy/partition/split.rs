@@ -31,29 +31,27 @@ pub(super) fn join<T: Tick>(
 ) -> Result<Counts> {
     let right = joiner.right;
     let pool = joiner.pool;
-    let bounds = bounds::<T>(joiner, &whole.right, bucket)?;
+    let bounds = bounds::<T>(joiner, whole.right, bucket)?;
     let ranges = |keys: &Keys, times: &[T]| -> Vec<u32> {
         let range = |point: (u64, T)| bounds.partition_point(|&bound| bound <= point) as u32;
         keys.hashes().into_iter().zip(times.iter().copied()).map(range).collect()
     };
     let partitioned = PartitionedSides {
-        left: Buckets::new(joiner.spill_budget),
-        right: Buckets::new(joiner.spill_budget),
+        left: &Buckets::new(joiner.spill_budget),
+        right: &Buckets::new(joiner.spill_budget),
     };
     let partition_rows =
-        |from: &Buckets<'_>,
-         to: &Buckets<'_>,
-         ranges: &(dyn Fn(&RecordBatch) -> Vec<u32> + Sync)| {
+        |from: &Buckets, to: &Buckets, ranges: &(dyn Fn(&RecordBatch) -> Vec<u32> + Sync)| {
             let scatter = |batch: RecordBatch| to.scatter(&batch, &ranges(&batch));
             pool.for_each(from.read(bucket, joiner.limit / 4), scatter, |scattered| {
                 to.add(scattered);
                 Ok(())
             })
         };
-    partition_rows(&whole.right, &partitioned.right, &|batch| {
+    partition_rows(whole.right, partitioned.right, &|batch| {
         ranges(&right.keys_of(batch), &right.times_of::<T>(batch).usable)
     })?;
-    partition_rows(&whole.left, &partitioned.left, &|batch| {
+    partition_rows(whole.left, partitioned.left, &|batch| {
         let probes = Probes::<T>::of(batch);
         ranges(&probes.keys, &probes.at)
     })?;
@@ -88,7 +86,7 @@ pub(super) fn join<T: Tick>(
 /// Ascending points of (hash, usable time) that cut a bucket into ranges of a quarter of the limit.
 fn bounds<T: Tick>(
     joiner: &Joiner<'_, '_>,
-    buckets: &Buckets<'_>,
+    buckets: &Buckets,
     bucket: usize,
 ) -> Result<Vec<(u64, T)>> {
     let right = joiner.right;

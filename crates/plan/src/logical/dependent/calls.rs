@@ -5,7 +5,7 @@ use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::expr::{AggregateFunction, AggregateFunctionParams};
 use datafusion_expr::{Case, Cast, Expr, ExprSchemable, lit, when};
 use datafusion_functions_aggregate::expr_fn::count;
-use thence_functions::{BUILT_IN, IDENTITY, SUMMABLE};
+use thence_functions::{AS_PARTIAL_SUM, BUILT_IN, IDENTITY, PARTIAL_SUM, SUMMABLE};
 
 use super::outer::Outer;
 use crate::logical::names::named;
@@ -49,6 +49,14 @@ pub(super) fn with_filter(mut call: AggregateFunction, test: Expr) -> AggregateF
 
 pub(super) fn coalesce(first: Expr, second: Expr) -> Expr {
     BUILT_IN.scalar["coalesce"].call(vec![first, second])
+}
+
+/// Returns the result of the sum or the extreme `call` on one row, whose argument is `value`.
+pub(super) fn of_one_value(call: &AggregateFunction, value: Expr) -> Expr {
+    match call.func.name() {
+        PARTIAL_SUM => BUILT_IN.scalar[AS_PARTIAL_SUM].call(vec![value]),
+        _ => value,
+    }
 }
 
 impl<'c> Calls<'c> {
@@ -113,7 +121,7 @@ impl<'c> Calls<'c> {
     fn add_conditional(&mut self, call: &AggregateFunction) -> Option<Expr> {
         let name = call.func.name();
         let [argument] = &call.params.args[..] else { return None };
-        let is_plain_sum = name == "sum" && !call.params.distinct;
+        let is_plain_sum = matches!(name, "sum" | PARTIAL_SUM) && !call.params.distinct;
         let counted = |test: Expr| with_filter(like(call, "count", lit(1i64)), test);
         let mut argument = unmarked(argument);
         if let Expr::Case(Case { expr: None, when_then_expr, else_expr }) = argument {
@@ -128,7 +136,8 @@ impl<'c> Calls<'c> {
             (is_plain_sum && otherwise == zero).then_some(())?;
             let all = self.add(like(call, "count", lit(1i64)))?;
             let has_zeros = all.gt(self.add(counted((**test).clone()))?);
-            return Some(coalesce(self.add(inside)?, when(has_zeros, lit(zero)).end().ok()?));
+            let zeros = when(has_zeros, of_one_value(call, lit(zero))).end().ok()?;
+            return Some(coalesce(self.add(inside)?, zeros));
         }
         // A test that is summed counts as 1 or 0, unless one of its operands is null.
         while let Expr::Cast(Cast { expr, field }) = argument
@@ -146,6 +155,6 @@ impl<'c> Calls<'c> {
         (is_plain_sum && !bound.has_waiver()).then_some(())?;
         let is_decided = bound.left.clone().is_not_null().and(bound.right.clone().is_not_null());
         let has_value = self.add(counted(is_decided))?.gt(lit(0i64));
-        when(has_value, self.add(counted(bound.test()))?).end().ok()
+        when(has_value, of_one_value(call, self.add(counted(bound.test()))?)).end().ok()
     }
 }

@@ -14,10 +14,10 @@ use datafusion_expr::{
 };
 use datafusion_functions_aggregate::expr_fn::{bool_and, count, first_value, min, sum};
 use datafusion_functions_window::row_number::row_number;
-use thence_functions::BUILT_IN;
+use thence_functions::{BUILT_IN, PARTIAL_SUM, SUM_OF_PARTIALS};
 
 use super::attached::marked;
-use super::calls::{Calls, coalesce, like, unmarked};
+use super::calls::{Calls, coalesce, like, of_one_value, unmarked};
 use super::flat::{Flat, filtered};
 use super::outer::{Outer, has_correlation, is_volatile};
 use super::swept::range_join;
@@ -209,17 +209,23 @@ impl<'g> GroupedJoin<'g> {
             }
             let [argument] = &call.params.args[..] else { return None };
             let given = argument.get_type(&calls.schema).ok()?;
+            let sum_of_partials = |exact| BUILT_IN.aggregate[SUM_OF_PARTIALS].call(vec![exact]);
             let mut partial = |call: &AggregateFunction| self.partial(call, &mut calls);
             Some(match name {
                 "min" | "max" | "bool_and" | "bool_or" => {
                     totals.add(BUILT_IN.aggregate[name].call(vec![partial(call)?]), name)
                 }
                 _ if call.params.distinct => return None,
+                "sum" if given.is_floating() => {
+                    let exact = partial(&like(call, PARTIAL_SUM, argument.clone()))?;
+                    totals.add(sum_of_partials(exact), name)
+                }
                 "sum" => totals.add(sum(partial(call)?), name),
                 "count" => coalesce(totals.add(sum(partial(call)?), name), lit(0i64)),
                 "avg" if given.is_integer() || given.is_floating() => {
                     let floats = cast(argument.clone(), DataType::Float64);
-                    let total = totals.add(sum(partial(&like(call, "sum", floats))?), "sum");
+                    let exact = partial(&like(call, PARTIAL_SUM, floats))?;
+                    let total = totals.add(sum_of_partials(exact), "sum");
                     let count =
                         totals.add(sum(partial(&like(call, "count", argument.clone()))?), "count");
                     total / cast(count, DataType::Float64)
@@ -258,7 +264,9 @@ impl<'g> GroupedJoin<'g> {
             alone = alone.is_not_null();
         }
         let data_type = Expr::AggregateFunction(call.clone()).get_type(&calls.schema).ok()?;
-        when(calls.matches()?.eq(lit(0i64)), cast(alone, data_type)).otherwise(of_matches).ok()
+        when(calls.matches()?.eq(lit(0i64)), cast(of_one_value(call, alone), data_type))
+            .otherwise(of_matches)
+            .ok()
     }
 
     /// Takes a group's results from its outer row if it has only one, and otherwise from its pairs.

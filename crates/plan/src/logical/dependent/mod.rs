@@ -44,6 +44,7 @@ use super::{is_timed, rows_read};
 pub use self::groups::groups_shared_rows;
 pub use self::isolation::isolate_join;
 pub(super) use self::isolation::isolate_stream_subqueries;
+pub(super) use self::outer::is_volatile;
 pub use self::outer::{from_inside, has_correlation, is_lateral, reads_outer_rows};
 
 /// With this many outer rows for each inner one, an as-of join to results beats a sweep.

@@ -81,7 +81,7 @@ pub(super) fn outer_columns(plan: &LogicalPlan) -> Vec<Column> {
 }
 
 /// Whether a second run of `plan` could give other rows.
-pub(super) fn is_volatile(plan: &LogicalPlan) -> bool {
+pub(crate) fn is_volatile(plan: &LogicalPlan) -> bool {
     let mut is_volatile = false;
     each_expr(plan, |term| is_volatile |= term.is_volatile_node());
     is_volatile

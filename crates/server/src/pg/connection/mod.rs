@@ -285,7 +285,7 @@ impl<'w> Connection<'w> {
         else {
             return;
         };
-        let arrays = prepared.array_parameters();
+        let arrays = &prepared.array_parameters;
         let is_open = |(index, (oid, value)): (usize, (&u32, &Option<bytes::Bytes>))| {
             let text = value.as_deref().and_then(|bytes| std::str::from_utf8(bytes).ok());
             *oid == 0
