@@ -1,6 +1,7 @@
 //! Computes one aggregate function over many groups at once.
 
 use std::cmp::Ordering;
+use std::hint::select_unpredictable;
 use std::sync::Arc;
 
 use arrow::array::{
@@ -133,21 +134,22 @@ impl Aggregate {
 /// `min` or `max` of floats by group. DataFusion's goes wrong at a NaN, and at an infinity. Here
 /// NaN is the greatest value, as in a sort.
 fn extremes<T: ArrowPrimitiveType + Send>(name: &str) -> Box<dyn GroupsAccumulator> {
-    let (wanted, start) = if name == "min" {
-        (Ordering::Less, T::Native::MAX_TOTAL_ORDER)
-    } else {
-        (Ordering::Greater, T::Native::MIN_TOTAL_ORDER)
+    let nan_last = |value: T::Native| {
+        if value.partial_cmp(&value).is_none() { T::Native::MAX_TOTAL_ORDER } else { value }
     };
-    let step = move |best: &mut T::Native, value: T::Native| {
-        let value =
-            if value.partial_cmp(&value).is_none() { T::Native::MAX_TOTAL_ORDER } else { value };
-        if value.compare(*best) == wanted {
-            *best = value;
-        }
+    // In a small group, whether a value is a new extreme cannot be guessed.
+    if name == "min" {
+        let step = move |best: &mut T::Native, value| {
+            *best = select_unpredictable(nan_last(value).is_lt(*best), nan_last(value), *best);
+        };
+        let groups = PrimitiveGroupsAccumulator::<T, _>::new(&T::DATA_TYPE, step);
+        return Box::new(groups.with_starting_value(T::Native::MAX_TOTAL_ORDER));
+    }
+    let step = move |best: &mut T::Native, value| {
+        *best = select_unpredictable(nan_last(value).is_gt(*best), nan_last(value), *best);
     };
-    Box::new(
-        PrimitiveGroupsAccumulator::<T, _>::new(&T::DATA_TYPE, step).with_starting_value(start),
-    )
+    let groups = PrimitiveGroupsAccumulator::<T, _>::new(&T::DATA_TYPE, step);
+    Box::new(groups.with_starting_value(T::Native::MIN_TOTAL_ORDER))
 }
 
 /// Our own accumulator for an aggregate, if it has one.

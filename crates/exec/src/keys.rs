@@ -2,11 +2,11 @@
 
 use arrow::array::{Array, ArrayRef, AsArray, LargeBinaryArray, UInt32Array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
-use arrow::compute::{SortOptions, cast};
+use arrow::compute::{SortOptions, cast, take};
 use arrow::datatypes::{DataType, Int64Type, UInt32Type};
 use thence_error::Result;
 use thence_functions::order::comparable;
-use thence_kernels::{KeyTable, Keys, NO_KEY};
+use thence_kernels::{KeyTable, Keys, NO_KEY, TextCodes};
 
 use crate::Batch;
 use crate::batch::BatchColumn;
@@ -50,21 +50,13 @@ pub fn is_whole(data_type: &DataType) -> bool {
         || thence_functions::types::is_calendar(data_type)
 }
 
-/// Makes keys from text. Sorted or clustered text repeats for many rows, which then share one
-/// entry.
+/// Makes keys from text. Rows that repeat a text share its entry.
 fn of_text(texts: &ArrayRef) -> Result<Keys> {
-    let bytes = cast(texts, &DataType::LargeBinary)?;
-    let bytes = bytes.as_binary::<i64>();
-    let is_new = |row: usize| row == 0 || bytes.value(row) != bytes.value(row - 1);
-    if bytes.null_count() > 0 || (0..bytes.len().min(64)).filter(|&row| is_new(row)).count() > 32 {
-        return Ok(Keys::from_array(bytes));
-    }
-    let mut heads = Vec::new();
-    let codes = UInt32Array::from_iter_values((0..bytes.len()).map(|row| {
-        heads.extend(is_new(row).then(|| bytes.value(row)));
-        heads.len() as u32 - 1
-    }));
-    Ok(Keys::from_array(&LargeBinaryArray::from_vec(heads)).with_codes(codes))
+    let Some(TextCodes { heads, codes }) = TextCodes::of(texts) else {
+        return Ok(Keys::from_array(&cast(texts, &DataType::LargeBinary)?));
+    };
+    let entries = cast(&take(texts, &heads, None)?, &DataType::LargeBinary)?;
+    Ok(Keys::from_array(&entries).with_codes(codes))
 }
 
 /// Returns an integer code for each row of a column, and a count that every code is below. Equal

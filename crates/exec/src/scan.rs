@@ -112,7 +112,15 @@ pub fn read_part<'a>(
         lineage: Some(RowOrigins { part: part.clone(), rows: None }),
     };
     for (index, &(column, reading)) in columns.iter().enumerate() {
-        if reading.spelling.is_none() {
+        let Some(spelling) = reading.spelling else { continue };
+        // A row that has been rejected is still in the part.
+        let is_plain =
+            reading.data_type.is_primitive() && !reading.is_waited_for && !reading.ends_days;
+        if is_plain
+            && batch.rows == part.rows()
+            && let Some(array) = part.converted(column, &reading.data_type, spelling)
+        {
+            batch.columns[index] = BatchColumn::Array(array);
             continue;
         }
         // Times that have been parsed for the query need not be parsed again for a table.

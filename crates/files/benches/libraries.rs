@@ -6,6 +6,10 @@
 #[path = "../src/cells/digits.rs"]
 mod digits;
 
+#[allow(dead_code, unused_imports, reason = "only some of the module is timed")]
+#[path = "../src/input/snappy.rs"]
+mod snappy;
+
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
@@ -77,6 +81,21 @@ fn output_columns(batch: &RecordBatch) -> Vec<OutputColumn> {
 
 fn block(batch: &RecordBatch) -> Block {
     Block { rows: batch.num_rows(), groups: vec![Columns::Arrays(batch.columns().to_vec())] }
+}
+
+/// Decompresses two pages of one column: 0 for times, 2 for prices.
+#[divan::bench(args = BOTH, consts = [0, 2], sample_count = 100)]
+fn decompress<const COLUMN: usize>(bencher: Bencher, code: Code) {
+    let values = trades().column(COLUMN).to_data().buffers()[0].clone();
+    let (first, second) = values.split_at(values.len() / 2);
+    let pages = [first, second].map(|page| snap::raw::Encoder::new().compress_vec(page).unwrap());
+    let ours = || {
+        snappy::decompress(pages.each_ref().map(|text| snappy::Compressed { plain: &[], text }))
+            .unwrap()
+    };
+    let library =
+        || pages.each_ref().map(|page| snap::raw::Decoder::new().decompress_vec(page).unwrap());
+    compare(bencher, code, ours, library);
 }
 
 mod csv {

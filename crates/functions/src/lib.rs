@@ -70,7 +70,7 @@ pub use maintenance::{floor, partition, required};
 pub use means::decimal_mean;
 pub use native::Risk;
 pub use only::ONLY;
-pub use partials::{AS_PARTIAL_SUM, ROW_PAIR, partial_sums};
+pub use partials::{AS_PARTIAL_SUM, ROW_PAIR, WIDENED, partial_sums};
 pub use patterns::LIKE_PATTERN;
 pub use risk::{PARAMETER_SLOT, as_tentative, is_parameter_value, risk, risk_of_root, tentative};
 pub use scaling::{INTERVAL_OVER, INTERVAL_TIMES};

@@ -1,12 +1,13 @@
-//! Functions that the planner adds when it computes groups in another way than the query says.
+//! Functions that the planner and the compiler add beneath a grouping.
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BinaryBuilder, Decimal128Array};
-use arrow::datatypes::{DataType, Float64Type};
+use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type};
 use datafusion_expr::ScalarUDF;
 use thence_kernels::exact::ExactColumn;
 
+use crate::exactly;
 use crate::native::{Literals, Native, Risk, all, takes_number};
 
 /// Turns one float into a [partial sum](crate::PARTIAL_SUM).
@@ -14,6 +15,9 @@ pub const AS_PARTIAL_SUM: &str = "as partial sum";
 
 /// Makes one number of two row numbers, which orders as the pair does.
 pub const ROW_PAIR: &str = "row pair";
+
+/// Turns a whole number into a decimal that a sum cannot overflow. Arrow's cast checks every value.
+pub const WIDENED: &str = "widened addend";
 
 /// Encodes each count and sum as a [partial sum](crate::PARTIAL_SUM). That of no values is null.
 pub fn partial_sums(counts: impl Iterator<Item = i64>, sums: &ExactColumn) -> ArrayRef {
@@ -48,5 +52,18 @@ pub fn functions() -> Vec<ScalarUDF> {
         Ok(Arc::new(Decimal128Array::from_iter_values(pairs).with_data_type(call.returns.clone())))
     });
     pair.risk = Risk::None;
-    all([as_partial, pair])
+    let one_integer = |given: &[DataType], _: Literals<'_>| {
+        matches!(given, [only] if only.is_integer())
+            .then(|| (given.to_vec(), DataType::Decimal128(20, 0)))
+    };
+    let mut widened = Native::new(WIDENED, "a whole number", one_integer, |call| {
+        let Some(values) = call.arguments[0].as_primitive_opt::<Int64Type>() else {
+            return exactly(&call.arguments[0], call.returns);
+        };
+        Ok(Arc::new(
+            values.unary::<_, Decimal128Type>(i128::from).with_data_type(call.returns.clone()),
+        ))
+    });
+    widened.risk = Risk::None;
+    all([as_partial, pair, widened])
 }

@@ -1,10 +1,12 @@
 //! Counts, sums and extremes that can be computed in parts and merged. The state of each is one
 //! 128-bit integer, called a *cell*.
 
+use std::hint::cold_path;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, ArrowPrimitiveType, AsArray, Decimal128Array, Float64Array, PrimitiveArray,
+    Array, ArrayRef, ArrowPrimitiveType, AsArray, Decimal128Array, Float64Array, Int32Array,
+    Int64Array, PrimitiveArray,
 };
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type, Int32Type};
@@ -38,17 +40,66 @@ fn add_float(cell: i128, float: f64) -> i128 {
 }
 
 #[inline(always)]
-fn each<T: ArrowPrimitiveType>(
-    cells: &mut [i128],
+fn each<T: ArrowPrimitiveType, Cell: Copy>(
+    cells: &mut [Cell],
     groups: &[u32],
     values: &PrimitiveArray<T>,
-    step: impl Fn(i128, T::Native) -> i128,
+    step: impl Fn(Cell, T::Native) -> Cell,
 ) {
-    let mut fold = |group: u32, value| cells[group as usize] = step(cells[group as usize], value);
+    each_row(groups, values, |group, value| cells[group] = step(cells[group], value));
+}
+
+#[inline(always)]
+fn each_row<T: ArrowPrimitiveType>(
+    groups: &[u32],
+    values: &PrimitiveArray<T>,
+    mut fold: impl FnMut(usize, T::Native),
+) {
     match values.nulls().filter(|nulls| nulls.null_count() > 0) {
-        None => groups.iter().zip(values.values()).for_each(|(&group, &value)| fold(group, value)),
-        Some(nulls) => nulls.valid_indices().for_each(|row| fold(groups[row], values.value(row))),
+        None => groups
+            .iter()
+            .zip(values.values())
+            .for_each(|(&group, &value)| fold(group as usize, value)),
+        Some(nulls) => {
+            nulls.valid_indices().for_each(|row| fold(groups[row] as usize, values.value(row)))
+        }
     }
+}
+
+/// Keeps each group's value that `beats` the others. A new one is rare, and the other rows store nothing.
+#[inline(always)]
+fn extremes(
+    cells: &mut [i128],
+    groups: &[u32],
+    values: &Int64Array,
+    beats: impl Fn(i128, i128) -> bool,
+) {
+    each_row(groups, values, |group, value| {
+        if beats(value.into(), cells[group]) {
+            cold_path();
+            cells[group] = value.into();
+        }
+    });
+}
+
+/// Adds small numbers in 64 bits first, where the groups are few. One batch cannot overflow those.
+fn add_small(cells: &mut [i128], groups: &[u32], values: &Int32Array) {
+    if cells.len() > groups.len() / 4 {
+        return each(cells, groups, values, |cell, value| cell + i128::from(value));
+    }
+    let mut sums = vec![0; cells.len()];
+    each(&mut sums, groups, values, |sum, value| sum + i64::from(value));
+    cells.iter_mut().zip(sums).for_each(|(cell, sum)| *cell += i128::from(sum));
+}
+
+/// Counts the rows of each group, as [`add_small`] adds.
+fn count_rows(cells: &mut [i128], groups: &[u32]) {
+    if cells.len() > groups.len() / 4 {
+        return groups.iter().for_each(|&group| cells[group as usize] += 1);
+    }
+    let mut counts = vec![0u64; cells.len()];
+    groups.iter().for_each(|&group| counts[group as usize] += 1);
+    cells.iter_mut().zip(counts).for_each(|(cell, count)| *cell += i128::from(count));
 }
 
 impl Fold {
@@ -90,7 +141,7 @@ impl Fold {
     pub fn add(self, cells: &mut [i128], groups: &[u32], values: Option<&dyn Array>) -> Result<()> {
         let Some(values) = values.filter(|_| self != Self::Count) else {
             match values.and_then(Array::logical_nulls) {
-                None => groups.iter().for_each(|&group| cells[group as usize] += 1),
+                None => count_rows(cells, groups),
                 Some(nulls) => {
                     nulls.valid_indices().for_each(|row| cells[groups[row] as usize] += 1)
                 }
@@ -111,7 +162,7 @@ impl Fold {
             }
             return Ok(());
         } else if let (Self::Sum, Some(integers)) = (self, values.as_primitive_opt::<Int32Type>()) {
-            each(cells, groups, integers, |cell, integer| cell + i128::from(integer));
+            add_small(cells, groups, integers);
             return Ok(());
         }
         match (Cells::of(values)?, self) {
@@ -119,10 +170,10 @@ impl Fold {
                 each(cells, groups, &integers, |cell, integer| cell + i128::from(integer))
             }
             (Cells::Narrow(integers), Self::Min) => {
-                each(cells, groups, &integers, |cell, integer| cell.min(integer.into()))
+                extremes(cells, groups, &integers, |value, least| value < least)
             }
             (Cells::Narrow(integers), _) => {
-                each(cells, groups, &integers, |cell, integer| cell.max(integer.into()))
+                extremes(cells, groups, &integers, |value, greatest| value > greatest)
             }
             (Cells::Wide(integers), _) => {
                 each(cells, groups, &integers, |cell, integer| self.merge(cell, integer))

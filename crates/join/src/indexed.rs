@@ -4,14 +4,14 @@ use arrow::array::{RecordBatch, UInt32Array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::{concat_batches, take_record_batch};
 use thence_error::Result;
-use thence_kernels::{At, KeyTable, Keys, NO_KEY, Rule, Tick, Timelines};
+use thence_kernels::{At, BestMatch, KeyTable, Keys, NO_KEY, Rule, ShortLists, Tick, Timelines};
 
 use crate::Counts;
 use crate::arrays::is_valid;
 use crate::right_rows::{RightSchema, RightTimes};
 
 /// Stands for a left row with no match, until [`match_indices`] makes it null.
-pub(crate) const UNMATCHED: u32 = u32::MAX;
+pub(crate) const UNMATCHED: u32 = thence_kernels::NO_ROW;
 
 /// Bytes for each row, beyond the row itself, while an index is built.
 pub(crate) const INDEX_BYTES: usize = 56;
@@ -38,24 +38,43 @@ pub(crate) struct Indexed<T: Tick> {
     pub batch: RecordBatch,
     table: KeyTable,
     times: RightTimes<T>,
-    timelines: Timelines<T>,
+    search: Search<T>,
+}
+
+enum Search<T> {
+    Timelines(Timelines<T>),
+    ShortLists(ShortLists<T>),
 }
 
 impl<T: Tick> Indexed<T> {
-    /// Indexes batches from [`RightSchema::keyed`], which must be in input order.
-    pub fn new(right: &RightSchema, batches: Vec<RecordBatch>) -> Result<Self> {
+    /// Indexes batches from [`RightSchema::keyed`], which must be in input order, for about this many
+    /// `probes`.
+    pub fn new(
+        right: &RightSchema,
+        batches: Vec<RecordBatch>,
+        rule: &Rule,
+        probes: usize,
+    ) -> Result<Self> {
         let batch = concat_batches(right.keyed_schema(), &batches)?;
         drop(batches);
         let mut table = KeyTable::default();
         let ids = table.intern(&right.keys_of(&batch));
         let times = right.times_of(&batch);
-        let timelines = Timelines::new(&ids, table.count(), times.versions());
-        Ok(Self { batch, table, times, timelines })
+        let search = match ShortLists::new(rule, &ids, table.count(), times.versions(), probes) {
+            Some(lists) => Search::ShortLists(lists),
+            None => Search::Timelines(Timelines::new(&ids, table.count(), times.versions())),
+        };
+        Ok(Self { batch, table, times, search })
     }
 
-    /// Returns the indexed rows, without those that can never be chosen.
-    pub fn survivors(self) -> Result<RecordBatch> {
-        Ok(take_record_batch(&self.batch, &UInt32Array::from(self.timelines.survivors()))?)
+    /// Returns the rows of such batches, without those that can never be chosen.
+    pub fn survivors(right: &RightSchema, batches: Vec<RecordBatch>) -> Result<RecordBatch> {
+        let batch = concat_batches(right.keyed_schema(), &batches)?;
+        drop(batches);
+        let mut table = KeyTable::default();
+        let ids = table.intern(&right.keys_of(&batch));
+        let timelines = Timelines::new(&ids, table.count(), right.times_of::<T>(&batch).versions());
+        Ok(take_record_batch(&batch, &UInt32Array::from(timelines.survivors()))?)
     }
 
     /// Each left row's match, or [`UNMATCHED`]. Only the `valid` rows are looked up.
@@ -81,7 +100,7 @@ impl<T: Tick> Indexed<T> {
         let mut rows = Vec::with_capacity(ids.len());
         let mut matched = 0;
         let mut tied = 0;
-        self.timelines.probe(rule, self.times.versions(), &ids, at, |choice, count| {
+        let chosen = |choice: Option<BestMatch>, count| {
             let row = choice.map_or(UNMATCHED, |choice| choice.row);
             if count == 1 {
                 rows.push(row)
@@ -90,7 +109,12 @@ impl<T: Tick> Indexed<T> {
             }
             matched += u64::from(choice.is_some()) * count as u64;
             tied += u64::from(choice.is_some_and(|choice| choice.tied)) * count as u64;
-        });
+        };
+        let versions = self.times.versions();
+        match &self.search {
+            Search::Timelines(timelines) => timelines.probe(rule, versions, &ids, at, chosen),
+            Search::ShortLists(lists) => lists.probe(rule, versions, &ids, at, chosen),
+        }
         counts.matched += matched;
         counts.tied += tied;
         rows

@@ -1,6 +1,7 @@
 //! Join keys in a form where equal values have equal bytes, whatever type they were stored as.
 
 use std::hash::BuildHasher;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, LargeBinaryArray};
@@ -177,11 +178,32 @@ impl Keys {
     }
 
     pub fn filter(&self, keep: &BooleanArray) -> Result<Self, ArrowError> {
+        self.select(|array| filter(array, keep))
+    }
+
+    pub fn take(&self, rows: &UInt32Array) -> Result<Self, ArrowError> {
+        self.select(|array| take(array, rows, None))
+    }
+
+    pub fn slice(&self, rows: Range<usize>) -> Result<Self, ArrowError> {
+        self.select(|array| Ok(array.slice(rows.start, rows.len())))
+    }
+
+    fn select(
+        &self,
+        select: impl Fn(&dyn Array) -> Result<ArrayRef, ArrowError>,
+    ) -> Result<Self, ArrowError> {
         let Some(codes) = &self.codes else {
-            return Ok(Self::from_array(&filter(self.entry_array(), keep)?));
+            return Ok(Self::from_array(&select(self.entry_array())?));
         };
-        let codes = filter(codes, keep)?.as_primitive::<UInt32Type>().clone();
-        Ok(Self { codes: Some(codes), ..self.clone() })
+        let selected = Self {
+            codes: Some(select(codes)?.as_primitive::<UInt32Type>().clone()),
+            ..self.clone()
+        };
+        // Every entry is looked up, whether or not a row has it.
+        let is_sparse =
+            selected.codes.as_ref().is_some_and(|codes| 2 * codes.len() < self.entry_array().len());
+        Ok(if is_sparse { Self::from_array(&selected.to_array()?) } else { selected })
     }
 
     /// Which rows have a key. A row with a null in any key column has none.

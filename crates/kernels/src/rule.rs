@@ -13,8 +13,9 @@
 //! ```
 //!
 //! The invariant: looking backward, the choice at `at` depends on no row that is usable after
-//! `at`. [`crate::Timelines`], [`crate::Sweep`], [`crate::LeftIndex`] and [`crate::History`] are
-//! ways to find that choice; the ranking, the comparison and the limits that they share are here.
+//! `at`. [`crate::Timelines`], [`crate::ShortLists`], [`crate::Sweep`], [`crate::LeftIndex`] and
+//! [`crate::History`] are ways to find that choice; the ranking, the comparison and the limits that they
+//! share are here.
 
 use crate::{Axis, Step, Tick};
 

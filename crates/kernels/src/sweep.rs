@@ -71,9 +71,9 @@ impl<T: Tick> Sweep<T> {
                     return;
                 }
             }
-            let BestRow { rank, row, batch, tied, present } = self.best[id as usize];
-            let is_kept = present && (!rule.has_limits() || rule.keeps(at, rank));
-            chosen(is_kept.then_some((Held { batch, row }, tied)));
+            let best =
+                self.best(id).filter(|&(rank, ..)| !rule.has_limits() || rule.keeps(at, rank));
+            chosen(best.map(|(_, held, is_tied)| (held, is_tied)));
         }
     }
 
@@ -109,43 +109,30 @@ impl<T: Tick> Sweep<T> {
         next.row += count;
     }
 
+    /// The rank of a key's best row, where it is, and whether only row order decided it.
+    #[inline]
+    pub(crate) fn best(&self, id: u32) -> Option<(Rank<T>, Held, bool)> {
+        let BestRow { rank, row, batch, tied, present } = self.best[id as usize];
+        present.then_some((rank, Held { batch, row }, tied))
+    }
+
     /// Whether any row of this key has been admitted.
     pub fn has(&self, id: u32) -> bool {
         self.best[id as usize].present
     }
 
-    /// Renumbers the held rows of one batch, whose rows have `ids`, so that the rest of it can be
-    /// dropped. Returns where they were, in their new order.
-    pub fn pack_batch(&mut self, batch: u16, ids: &[u32]) -> Vec<Held> {
-        let mut keys: Vec<u32> = if ids.len() < self.best.len() {
-            let rows = (0..).zip(ids).filter(|&(row, &id)| self.best[id as usize].row == row);
-            rows.map(|(_, &id)| id).collect()
-        } else {
-            (0..self.best.len() as u32).collect()
-        };
-        keys.retain(|&id| self.best[id as usize].batch == batch);
-        self.relocate(keys.into_iter(), batch)
-    }
-
     /// Moves all held rows into batch 0. Returns where they were, in their new order.
     pub fn pack_all(&mut self) -> Vec<Held> {
-        self.relocate(0..self.best.len() as u32, 0)
+        let mut sources = Vec::new();
+        for best in self.best.iter_mut().filter(|best| best.present) {
+            sources.push(Held { batch: best.batch, row: best.row });
+            best.batch = 0;
+            best.row = sources.len() as u32 - 1;
+        }
+        sources
     }
 
     pub fn memory(&self) -> usize {
         self.best.capacity() * size_of::<BestRow<T>>()
-    }
-
-    fn relocate(&mut self, ids: impl Iterator<Item = u32>, batch: u16) -> Vec<Held> {
-        let mut sources = Vec::new();
-        for id in ids {
-            let best = &mut self.best[id as usize];
-            if best.present {
-                sources.push(Held { batch: best.batch, row: best.row });
-                best.batch = batch;
-                best.row = sources.len() as u32 - 1;
-            }
-        }
-        sources
     }
 }

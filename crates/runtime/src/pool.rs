@@ -97,6 +97,12 @@ pub struct Workers<'scope, 'env> {
 }
 
 impl<'scope, 'env> Workers<'scope, 'env> {
+    /// Returns a handle that has fewer items in flight, for a stage that does a small share of the work
+    /// on items that are large.
+    pub fn narrowed(self) -> Self {
+        Self { window: (self.window / 3).max(2), ..self }
+    }
+
     /// Runs the tasks on the workers, and returns their results in order.
     pub fn run<T: Send + 'env>(
         self,

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, Schema};
+use arrow::datatypes::{Field, Schema};
 use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::expr::{AggregateFunction, NullTreatment, WindowFunction};
 use datafusion_expr::utils::grouping_set_to_exprlist;
 use datafusion_expr::{
-    Expr, ExprSchemable, GroupingSet, LogicalPlan, WindowFunctionDefinition, cast, lit,
+    Expr, ExprSchemable, GroupingSet, LogicalPlan, WindowFunctionDefinition, lit,
 };
 use thence_error::{Result, query_error};
-use thence_functions::MapDataFusionError;
+use thence_functions::{BUILT_IN, MapDataFusionError, WIDENED};
 use thence_plan::logical;
 use thence_plan::logical::Method;
 use thence_plan::logical::wide::ColumnIndex;
@@ -27,7 +27,7 @@ use crate::window::{Argument, Reach, Window, WindowCall, exclusion_in};
 /// Casts the argument of an integer `sum` to a decimal. See [`thence_functions::fit_results`].
 fn widen(name: &str, arguments: &mut [Expr], schema: &DFSchema) -> Result<()> {
     if name == "sum" && arguments[0].get_type(schema).map_df_err()?.is_integer() {
-        arguments[0] = cast(arguments[0].clone(), DataType::Decimal128(20, 0));
+        arguments[0] = BUILT_IN.scalar[WIDENED].call(vec![arguments[0].clone()]);
     }
     Ok(())
 }

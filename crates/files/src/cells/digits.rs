@@ -8,15 +8,25 @@ use thence_kernels::calendar::{DAY, Date, SECOND};
 const ZEROS: u64 = u64::from_ne_bytes([b'0'; 8]);
 const EIGHT_DIGITS: u64 = 100_000_000;
 
-/// Returns a byte for each digit of a number below 10^8, with the first digit in the lowest byte.
+/// A byte for each digit of each number below 10^4, with the first digit in the lowest byte.
+static FOUR_DIGITS: [u32; 10_000] = {
+    let mut table = [0; 10_000];
+    let mut value = 0;
+    while value < 10_000 {
+        table[value as usize] = (value / 1_000)
+            | (value / 100 % 10) << 8
+            | (value / 10 % 10) << 16
+            | (value % 10) << 24;
+        value += 1;
+    }
+    table
+};
+
+/// As [`FOUR_DIGITS`], for a number below 10^8.
 #[inline(always)]
 fn digits(value: u64) -> u64 {
-    // Each step halves every group of digits, dividing by a multiplication and a shift.
-    let fours = (value / 10_000) | ((value % 10_000) << 32);
-    let high = ((fours * 10_486) >> 20) & 0x0000_007f_0000_007f;
-    let twos = high | ((fours - high * 100) << 16);
-    let high = ((twos * 103) >> 10) & 0x000f_000f_000f_000f;
-    high | ((twos - high * 10) << 8)
+    let four = |value: u32| u64::from(FOUR_DIGITS[value as usize]);
+    four(value as u32 / 10_000) | four(value as u32 % 10_000) << 32
 }
 
 /// Appends the first `count` of a word's digits.
@@ -69,7 +79,7 @@ pub(super) fn push_float(out: &mut Vec<u8>, value: f64) {
     }
     push_unsigned(out, scaled as u64 / 10_000);
     out.push(b'.');
-    let decimals = digits(scaled as u64 % 10_000) >> 32;
+    let decimals = u64::from(FOUR_DIGITS[scaled as usize % 10_000]);
     push_word(out, decimals, 8 - (decimals | 1).leading_zeros() / 8);
 }
 

@@ -201,7 +201,10 @@ impl Read for Guessing {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.stream.read(buffer)?;
         let Some(before) = &mut self.before else { return Ok(count) };
-        let ascii = encoding_rs::Encoding::ascii_valid_up_to(&buffer[..count]);
+        let read = &buffer[..count];
+        // The standard library's test is several times as fast.
+        let ascii =
+            if read.is_ascii() { count } else { encoding_rs::Encoding::ascii_valid_up_to(read) };
         buffer[ascii.saturating_sub(2)..ascii].iter().for_each(|&byte| *before = [before[1], byte]);
         if ascii == count {
             return Ok(count);

@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, DictionaryArray, GenericStringArray, LargeStringArray,
-    OffsetSizeTrait, RecordBatch, UInt32Array, UInt64Array,
+    Array, ArrayRef, AsArray, DictionaryArray, RecordBatch, UInt32Array, UInt64Array,
 };
-use arrow::compute::{cast, concat};
+use arrow::compute::{cast, concat, take};
 use arrow::datatypes::{DataType, Field, SchemaRef};
-use foldhash::HashMap;
 use thence_error::{Error, ErrorKind, Position, Result};
+use thence_kernels::TextCodes;
 
 use super::reader::{FileScan, Out, PendingRows, Reader, RowFilter, Rows};
 use super::{FileColumn, PartSize, Size, plain_type};
@@ -171,86 +170,12 @@ impl Rows for FrameRows {
                 codes, values,
             )?)));
         }
-        Ok(match array.data_type() {
-            DataType::Utf8View => {
-                // A view is the text itself if that is short, and else says where it is.
-                let texts = array.as_string_view();
-                let views = texts.views();
-                let is_short = texts.data_buffers().is_empty();
-                if is_short {
-                    dictionary(texts, |row| views[row], |row| texts.value(row))
-                } else {
-                    by_text(texts, |row| texts.value(row))
-                }
-            }
-            DataType::Utf8 => with_offsets(array.as_string::<i32>()),
-            DataType::LargeUtf8 => with_offsets(array.as_string::<i64>()),
-            _ => None,
-        })
+        let Some(TextCodes { heads, codes }) = TextCodes::of(&array) else { return Ok(None) };
+        let entries = cast(&take(&array, &heads, None)?, &DataType::LargeUtf8)?;
+        Ok(Some(Arc::new(DictionaryArray::new(codes, entries))))
     }
 
     fn position(&self, row: usize) -> Position {
         Position::Row(self.first + row as u64 + 1)
     }
-}
-
-fn with_offsets<O: OffsetSizeTrait>(texts: &GenericStringArray<O>) -> Option<ArrayRef> {
-    let bytes = texts.value_data();
-    let offsets = texts.value_offsets();
-    let longest = offsets.windows(2).map(|ends| ends[1] - ends[0]).max()?;
-    if longest.as_usize() > 7 {
-        return by_text(texts, |row| texts.value(row));
-    }
-    // A short text and its length are one word, which is quicker to hash and to compare.
-    let word = |row: usize| {
-        let start = offsets[row].as_usize();
-        let length = (offsets[row + 1] - offsets[row]).as_usize();
-        let eight = bytes[start..].first_chunk().copied().unwrap_or_else(|| {
-            std::array::from_fn(|at| bytes.get(start + at).copied().unwrap_or(0))
-        });
-        u64::from_le_bytes(eight) & ((1 << (8 * length)) - 1) | (length as u64) << 56
-    };
-    dictionary(texts, word, |row| texts.value(row))
-}
-
-fn by_text<'t>(texts: &dyn Array, text: impl Fn(usize) -> &'t str + Copy) -> Option<ArrayRef> {
-    dictionary(texts, text, text)
-}
-
-/// Dictionary-encodes `texts`, or returns `None` if they seldom repeat. Rows with the same
-/// `identity` have the same text.
-#[inline]
-fn dictionary<'t, I: Eq + std::hash::Hash + Copy>(
-    texts: &dyn Array,
-    identity: impl Fn(usize) -> I,
-    text: impl Fn(usize) -> &'t str,
-) -> Option<ArrayRef> {
-    let mut known = HashMap::<I, u32>::default();
-    let mut entries = Vec::new();
-    let mut codes = Vec::with_capacity(texts.len());
-    let nulls = texts.nulls();
-    let rows = texts.len();
-    while codes.len() < rows {
-        let row = codes.len();
-        if nulls.is_some_and(|nulls| nulls.is_null(row)) {
-            codes.push(0);
-            continue;
-        }
-        let key = identity(row);
-        let code = known.get(&key).copied().unwrap_or_else(|| {
-            entries.push(text(row));
-            *known.entry(key).or_insert(entries.len() as u32 - 1)
-        });
-        if entries.len() > rows / 8 {
-            return None;
-        }
-        match (row + 1..rows).take_while(|&next| identity(next) == key).count() {
-            0 => codes.push(code),
-            repeats => codes.resize(row + 1 + repeats, code),
-        }
-    }
-    entries.resize(entries.len().max(1), "");
-    let codes = UInt32Array::new(codes.into(), nulls.cloned());
-    let entries = LargeStringArray::from(entries);
-    Some(Arc::new(DictionaryArray::new(codes, Arc::new(entries))))
 }

@@ -28,11 +28,13 @@ mod options;
 mod parquet;
 mod parquet_bytes;
 mod parquet_footer;
+mod parquet_pages;
 mod part;
 mod path_time;
 mod reader;
 #[cfg(feature = "formats")]
 mod sas;
+mod snappy;
 mod source;
 #[cfg(feature = "formats")]
 mod stata;

@@ -10,9 +10,10 @@ use arrow::datatypes::{
     IntervalYearMonthType, Schema, TimeUnit, TimestampSecondType,
 };
 use parquet::arrow::arrow_reader::{
-    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
+    ParquetRecordBatchReaderBuilder, RowGroups,
 };
-use parquet::arrow::{ArrowWriter, ProjectionMask};
+use parquet::arrow::{ArrowWriter, ProjectionMask, parquet_to_arrow_field_levels};
 use parquet::basic::{Compression, Type as Physical};
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::properties::WriterProperties;
@@ -22,6 +23,7 @@ use thence_storage::SharedFile;
 
 use super::copying::kept;
 use super::parquet_bytes::ParquetBytes;
+use super::parquet_pages::GroupPages;
 use super::reader::{FileScan, Out, PendingRows, Reader, RowFilter, Rows, scan_decoded};
 use super::source::ByteSource;
 use super::{FileColumn, PartSize, Size, parquet_footer};
@@ -265,14 +267,16 @@ fn read(
     rows: usize,
 ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
     let mut batches = decode(FORMAT, || {
-        ParquetRecordBatchReaderBuilder::new_with_metadata(
-            ParquetBytes(file.clone()),
-            footer.clone(),
+        let schema = footer.parquet_schema();
+        let wanted = ProjectionMask::roots(schema, columns.iter().copied());
+        let levels = parquet_to_arrow_field_levels(schema, wanted, Some(footer.schema().fields()))?;
+        let pages = GroupPages { file: file.clone(), footer: footer.metadata().clone(), groups };
+        ParquetRecordBatchReader::try_new_with_row_groups(
+            &levels,
+            &pages,
+            rows.min(pages.num_rows()),
+            None,
         )
-        .with_projection(ProjectionMask::roots(footer.parquet_schema(), columns.iter().copied()))
-        .with_row_groups(groups.collect())
-        .with_batch_size(rows)
-        .build()
     })?;
     Ok(std::iter::from_fn(move || decode(FORMAT, || batches.next().transpose()).transpose()))
 }

@@ -4,6 +4,7 @@ use std::iter::repeat_n;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, StringArray, new_null_array};
+use arrow::datatypes::DataType;
 use thence_error::{Error, ErrorKind, Position, Result};
 
 use super::json_shape::JsonDecoder;
@@ -12,6 +13,7 @@ use super::table::{ColumnOrigin, TableFile};
 use super::{Format, PartSize, Share, Table, Tally, Unreadable, conform};
 use crate::Fault;
 use crate::output::{ColumnChunk, Lines};
+use crate::text::Spelling;
 
 impl Table {
     /// Cuts the table into slices, the same way each time. Their parts can give `columns`.
@@ -153,6 +155,17 @@ impl Part<'_> {
         match self.file.origins[column] {
             ColumnOrigin::Stored(file_column) => self.located(self.rows.coded(file_column)),
             ColumnOrigin::Constant(_) => Ok(None),
+        }
+    }
+
+    /// Converts a column of text to the type `to`, without copying its cells first. `None` if they are
+    /// not stored so that it can, or one fails.
+    pub fn converted(&self, column: usize, to: &DataType, spelling: Spelling) -> Option<ArrayRef> {
+        match self.file.origins[column] {
+            ColumnOrigin::Stored(file_column) if self.table.null_texts.is_empty() => {
+                self.rows.converted(file_column, to, spelling)
+            }
+            _ => None,
         }
     }
 

@@ -5,6 +5,7 @@ use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::DataType;
 use parquet::basic::Compression as Codec;
 use parquet::schema::types::TypePtr;
 use thence_error::{Error, Message, Position, Result, message};
@@ -12,6 +13,7 @@ use thence_error::{Error, Message, Position, Result, message};
 use super::chunks::TextChunk;
 use super::{Encoding, FileColumn};
 use crate::output::{ColumnChunk, Lines};
+use crate::text::Spelling;
 
 /// How finely to cut a table. A part is no larger, unless one row is.
 #[derive(Clone, Copy, Debug)]
@@ -207,6 +209,11 @@ pub(super) trait Rows: Send + Sync {
     /// A column of text as a dictionary, if that is how it is stored.
     fn coded(&self, _column: usize) -> Result<Option<ArrayRef>> {
         Ok(None)
+    }
+
+    /// A column of text [converted](crate::text::convert) where it lies, if it can be and no cell fails.
+    fn converted(&self, _column: usize, _to: &DataType, _spelling: Spelling) -> Option<ArrayRef> {
+        None
     }
 
     fn position(&self, row: usize) -> Position;

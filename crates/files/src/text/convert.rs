@@ -1,5 +1,6 @@
 //! Converts columns of text to the type that their profile gave.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray, PrimitiveArray, StringArray};
@@ -9,8 +10,8 @@ use arrow::datatypes::{ArrowPrimitiveType, DataType, Date32Type, Float64Type, In
 use arrow::datatypes::{TimeUnit, UInt64Type};
 use thence_kernels::calendar::DAY;
 
-use super::number::{is_whole, plain, short_decimal};
-use super::time::iso_date;
+use super::number::{decimal_at, is_whole, plain};
+use super::time::plain_date;
 use super::{DateOrder, Decimal, Form, Misread, Moment, Numeric, Spelling};
 use super::{parse_bool, parse_integer, parse_number, parse_time, present};
 use crate::Fault;
@@ -18,19 +19,50 @@ use crate::Fault;
 const TENS: [f64; 15] =
     [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14];
 
+/// A column of text cells, each of which is a span of some bytes.
+pub trait Cells {
+    fn bytes(&self) -> &[u8];
+    fn spans(&self) -> impl ExactSizeIterator<Item = Range<usize>>;
+    fn text(&self, row: usize) -> &str;
+    fn nulls(&self) -> Option<&NullBuffer>;
+    fn to_array(&self) -> ArrayRef;
+}
+
+impl Cells for StringArray {
+    fn bytes(&self) -> &[u8] {
+        self.value_data()
+    }
+
+    fn spans(&self) -> impl ExactSizeIterator<Item = Range<usize>> {
+        self.value_offsets().windows(2).map(|ends| ends[0] as usize..ends[1] as usize)
+    }
+
+    fn text(&self, row: usize) -> &str {
+        self.value(row)
+    }
+
+    fn nulls(&self) -> Option<&NullBuffer> {
+        Array::nulls(self)
+    }
+
+    fn to_array(&self) -> ArrayRef {
+        Arc::new(self.clone())
+    }
+}
+
 /// Parses `cells` as the type `to`. Fails at the first cell that, had it been profiled, would have
 /// given the column another type.
-pub fn convert(cells: &StringArray, to: &DataType, spelling: Spelling) -> Result<ArrayRef, Fault> {
+pub fn convert(cells: &impl Cells, to: &DataType, spelling: Spelling) -> Result<ArrayRef, Fault> {
     let Spelling { date_order, decimal } = spelling;
     // `0` never matches as a decimal mark, so with no mark settled only whole numbers take the fast
     // path.
     let mark = decimal.map_or(b'0', |decimal| if decimal == Decimal::Point { b'.' } else { b',' });
-    let short_integer = |cell: &[u8]| short_decimal(cell, b'0').map(|(digits, _)| digits);
-    let short_float = |cell: &[u8]| {
-        short_decimal(cell, mark).map(|(digits, decimals)| digits as f64 / TENS[decimals])
+    let bytes = cells.bytes();
+    let short_integer = |span| decimal_at(bytes, span, b'0').map(|(digits, _)| digits);
+    let short_float = |span| {
+        decimal_at(bytes, span, mark).map(|(digits, decimals)| digits as f64 / TENS[decimals])
     };
-    let short_date =
-        |cell: &[u8]| iso_date(cell).filter(|_| cell.len() == 10).map(|date| date.days() as i32);
+    let short_date = |span: Range<usize>| plain_date(&bytes[span]);
     match to {
         DataType::Boolean => {
             let (values, nulls) = read(cells, |_| None, parse_bool)?;
@@ -61,13 +93,13 @@ pub fn convert(cells: &StringArray, to: &DataType, spelling: Spelling) -> Result
             let data = ticks.to_data().into_builder().data_type(to.clone());
             Ok(make_array(data.build().expect("timestamps are laid out as integers")))
         }
-        _ => Ok(Arc::new(cells.clone())),
+        _ => Ok(cells.to_array()),
     }
 }
 
 /// Reads times as ticks of `NANOS` nanoseconds.
 fn timestamps<const NANOS: i64>(
-    cells: &StringArray,
+    cells: &impl Cells,
     date_order: Option<DateOrder>,
     has_zone: bool,
 ) -> Result<ArrayRef, Fault> {
@@ -108,8 +140,8 @@ fn compact(text: &str, decimal: Option<Decimal>, misread: Misread) -> Result<Mom
 }
 
 fn primitive<T: ArrowPrimitiveType>(
-    cells: &StringArray,
-    short: impl Fn(&[u8]) -> Option<T::Native>,
+    cells: &impl Cells,
+    short: impl Fn(Range<usize>) -> Option<T::Native>,
     parse: impl Fn(&str) -> Result<T::Native, Misread>,
 ) -> Result<ArrayRef, Fault> {
     let (values, nulls) = read(cells, short, parse)?;
@@ -118,30 +150,28 @@ fn primitive<T: ArrowPrimitiveType>(
 
 /// Parses every cell, and returns the values and their nulls. `short` reads the commonest spelling
 /// quickly, and leaves any other to `parse`.
-#[inline(always)]
+#[inline(never)]
 fn read<V: Default + Clone>(
-    cells: &StringArray,
-    short: impl Fn(&[u8]) -> Option<V>,
+    cells: &impl Cells,
+    short: impl Fn(Range<usize>) -> Option<V>,
     parse: impl Fn(&str) -> Result<V, Misread>,
 ) -> Result<(Vec<V>, Option<NullBuffer>), Fault> {
-    let mut values = vec![V::default(); cells.len()];
+    let mut values = vec![V::default(); cells.spans().len()];
     let mut missing = Vec::new();
-    let bytes = cells.value_data();
     let nulls = cells.nulls();
-    for (row, (value, ends)) in values.iter_mut().zip(cells.value_offsets().windows(2)).enumerate()
-    {
+    for (row, (value, span)) in values.iter_mut().zip(cells.spans()).enumerate() {
         if nulls.is_some_and(|nulls| nulls.is_null(row)) {
             continue;
         }
-        match short(&bytes[ends[0] as usize..ends[1] as usize]) {
+        match short(span) {
             Some(read) => *value = read,
-            None => match present(cells.value(row)) {
+            None => match present(cells.text(row)) {
                 Some(text) => *value = parse(text).map_err(|misread| misread.fault(row, text))?,
                 None => missing.push(row),
             },
         }
     }
-    let mut missing_nulls = NullBufferBuilder::new_with_len(cells.len());
+    let mut missing_nulls = NullBufferBuilder::new_with_len(values.len());
     missing.into_iter().for_each(|row| missing_nulls.set_bit(row, false));
     Ok((values, NullBuffer::union(nulls, missing_nulls.finish().as_ref())))
 }

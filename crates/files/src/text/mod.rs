@@ -8,12 +8,12 @@ mod profile;
 mod spoiled;
 mod time;
 
-pub use convert::convert;
+pub use convert::{Cells, convert};
 pub use explanation::quote;
 pub use misread::Misread;
 pub use number::{Decimal, Numeric, parse_integer, parse_number};
 pub use profile::{Kind, Numbers, Profile, Times};
-pub use time::{DateOrder, Form, Moment, parse_time};
+pub use time::{DateOrder, Form, Moment, parse_time, plain_date};
 
 /// The conventions of one column. `None` means that a cell which depends on it is an error.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

@@ -3,6 +3,7 @@
 //! Digits with a leading zero, such as `007`, are a code and not a number.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use thence_kernels::Number;
 
@@ -85,7 +86,7 @@ pub(super) fn short_integer(text: &str) -> Option<i64> {
 /// and for any other spelling. Within that limit, one division of two exact floats gives the
 /// nearest float.
 #[inline(always)]
-pub(super) fn short_decimal(cell: &[u8], mark: u8) -> Option<(i64, usize)> {
+fn short_decimal(cell: &[u8], mark: u8) -> Option<(i64, usize)> {
     let unsigned = cell.strip_prefix(b"-").unwrap_or(cell);
     if unsigned.len() > 15 || matches!(unsigned, [] | [b'0', b'0'..=b'9', ..]) {
         return None;
@@ -107,6 +108,40 @@ pub(super) fn short_decimal(cell: &[u8], mark: u8) -> Option<(i64, usize)> {
     } else {
         Some((digits, decimals))
     }
+}
+
+/// As [`short_decimal`], for the cell at `span`. One of up to eight bytes is read as a word, with no
+/// branch that depends on its length.
+#[inline(always)]
+pub(super) fn decimal_at(bytes: &[u8], span: Range<usize>, mark: u8) -> Option<(i64, usize)> {
+    const EACH: u64 = u64::MAX / 0xff;
+    let cell = &bytes[span.clone()];
+    let is_negative = cell.first() == Some(&b'-');
+    let length = cell.len() - usize::from(is_negative);
+    let (Some(&word), 1..=8) = (bytes[..span.end].last_chunk(), length) else {
+        return short_decimal(cell, mark);
+    };
+    let spare = 64 - 8 * length;
+    let values = (u64::from_le_bytes(word) ^ (EACH * 0x30)) >> spare;
+    let is_code = (length > 1) & (values as u8 == 0) & ((values >> 8) as u8 <= 9);
+    let non_digits = |values: u64| (values | values.wrapping_add(EACH * 6)) & (EACH * 0xf0);
+    let mut values = values << spare;
+    let mut decimals = 0;
+    if non_digits(values) != 0 {
+        let before = non_digits(values).trailing_zeros() & !7;
+        decimals = 7 - before as usize / 8;
+        let is_mark = (values >> before) as u8 == mark ^ b'0';
+        values = (values & ((1 << before) - 1)) << 8 | values & !0xff << before;
+        if !is_mark | (decimals == 0) | (non_digits(values) != 0) {
+            return None;
+        }
+    }
+    // Each step joins neighbouring groups of digits.
+    let twos = (values * 10 + (values >> 8)) & 0x00ff_00ff_00ff_00ff;
+    let fours = (twos * 100 + (twos >> 16)) & 0x0000_ffff_0000_ffff;
+    let digits = i64::from((fours * 10_000 + (fours >> 32)) as u32);
+    let is_plain = !is_code & !(is_negative & (digits == 0));
+    is_plain.then_some((if is_negative { -digits } else { digits }, decimals))
 }
 
 /// Parses a number that [`plain`] has respelled.
@@ -182,4 +217,24 @@ fn respell(text: &str, decimal: Decimal) -> Option<String> {
     }
     plain.extend(fraction.into_iter().flat_map(|digits| [".", digits]));
     Some(plain + exponent)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_word_of_digits_reads_as_its_bytes_do() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let alphabet = b"00011223456789..,-/: \xff";
+        for _ in 0..200_000 {
+            let bytes: Vec<u8> =
+                (0..20).map(|_| alphabet[random.usize(..alphabet.len())]).collect();
+            let start = random.usize(..10);
+            let span = start..start + random.usize(..=10);
+            let mark = [b'.', b',', b'0'][random.usize(..3)];
+            let cell = &bytes[span.clone()];
+            assert_eq!(decimal_at(&bytes, span, mark), short_decimal(cell, mark), "{cell:?}");
+        }
+    }
 }

@@ -153,6 +153,35 @@ pub(super) fn iso_date(bytes: &[u8]) -> Option<Date> {
     Date::new(i64::from(century) * 100 + i64::from(year), month.into(), day.into())
 }
 
+/// Reads a cell that is just an ISO date as days from 1970.
+#[inline(always)]
+pub fn plain_date(cell: &[u8]) -> Option<i32> {
+    /// Each month's length, and the days from 1 March up to it.
+    const MONTHS: [(u8, u16); 12] = [
+        (31, 306),
+        (28, 337),
+        (31, 0),
+        (30, 31),
+        (31, 61),
+        (30, 92),
+        (31, 122),
+        (31, 153),
+        (30, 184),
+        (31, 214),
+        (30, 245),
+        (31, 275),
+    ];
+    /// The days from 1 March of the year -400 to 1970.
+    const EPOCH: i32 = 865_565;
+    let &[a, b, c, d, b'-', e, f, b'-', g, h] = cell else { return None };
+    let [century, _, year, _, month, _, day, _] = digit_pairs([a, b, c, d, e, f, g, h])?;
+    let &(length, before) = MONTHS.get(usize::from(month).wrapping_sub(1))?;
+    let year = 400 + u32::from(century) * 100 + u32::from(year) - u32::from(month <= 2);
+    let days = year * 1_461 / 4 - year / 100 + year / 400 + u32::from(before) + u32::from(day);
+    // Only a leap day needs its year looked at.
+    (day.wrapping_sub(1) < length || iso_date(cell).is_some()).then_some(days as i32 - 1 - EPOCH)
+}
+
 /// Reads the commonest clock time: `09:30:00`, then perhaps a fraction, then perhaps `Z`.
 #[inline(always)]
 fn iso_clock(bytes: &[u8], date: Date) -> Option<Moment> {
@@ -470,4 +499,26 @@ fn month(word: &str) -> Option<u32> {
     let fits = |names: &str| names.split(' ').any(|name| abbreviates(&word, name));
     let mut months = (1..).zip(OTHER_MONTH_NAMES).filter(|(_, names)| fits(names));
     months.next().filter(|_| months.next().is_none()).map(|(month, _)| month)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_quick_ways_agree_with_the_scanner() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..50_000 {
+            let [month, day, hour, minute, second] =
+                [14, 33, 26, 62, 62].map(|end| random.u8(..end));
+            let date = format!("{:04}-{month:02}-{day:02}", random.u16(..10_000));
+            let scanned = |text| TimeScanner(text).moment(None, &mut Clues::default()).ok();
+            let days = scanned(&date).map(|moment| moment.days as i32);
+            assert_eq!(plain_date(date.as_bytes()), days, "{date}");
+            let fraction = &".1230567890"[..random.usize(..=11)];
+            let zone = ["", "Z", "+01:00"][random.usize(..3)];
+            let time = format!("{date}T{hour:02}:{minute:02}:{second:02}{fraction}{zone}");
+            assert_eq!(parse_time(&time, None).ok(), scanned(&time), "{time}");
+        }
+    }
 }

@@ -1,11 +1,12 @@
 //! Reading one side's key columns as [`Keys`].
 
 use std::borrow::Cow;
+use std::convert::identity;
 
 use arrow::array::{
     Array, ArrayRef, AsArray, Int64Array, LargeBinaryArray, StringArray, UInt32Array,
 };
-use arrow::compute::cast;
+use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Date32Type, Int64Type, UInt32Type};
 use thence_error::{Error, Result};
 use thence_files::input::Part;
@@ -14,7 +15,7 @@ use thence_files::text::{
     Form, Kind, Misread, Moment, Numeric, Spelling, parse_bool, parse_integer, parse_number,
     parse_time, present, trim,
 };
-use thence_kernels::{Disambiguation, KeyBuilder, KeyPart, Keys, Number, Unit, Zone};
+use thence_kernels::{Disambiguation, KeyBuilder, KeyPart, Keys, Number, TextCodes, Unit, Zone};
 use unicode_normalization::UnicodeNormalization;
 
 use crate::arrays::ticks;
@@ -71,13 +72,20 @@ impl KeyReader {
                 if let Some(coded) = part.coded(key.column)? {
                     let coded = coded.as_dictionary::<UInt32Type>();
                     let entries = [key.cells(coded.values())?];
-                    let entries = self.encode(part, &entries, 0..coded.values().len())?;
+                    let entries = self.encode(part, &entries, 0..coded.values().len(), identity)?;
                     return Ok(entries.with_codes(coded.keys().clone()));
                 }
             }
             _ => {}
         }
         let arrays = part.arrays(&self.indices())?;
+        if let [texts] = &arrays[..]
+            && let Some(TextCodes { heads, codes }) = TextCodes::of(texts)
+        {
+            let entries = [self.columns[0].cells(&take(texts, &heads, None)?)?];
+            let row_of = |entry| heads.value(entry) as usize;
+            return Ok(self.encode(part, &entries, 0..heads.len(), row_of)?.with_codes(codes));
+        }
         let cells = self.columns.iter().zip(&arrays).map(|(key, array)| key.cells(array));
         let cells = cells.collect::<Result<Vec<_>>>()?;
         // A file sorted by key repeats each for many rows, which then share one entry.
@@ -89,7 +97,7 @@ impl KeyReader {
             }
             codes.push(heads.len() as u32 - 1);
         }
-        let entries = self.encode(part, &cells, heads.iter().copied())?;
+        let entries = self.encode(part, &cells, heads.iter().copied(), identity)?;
         Ok(if heads.len() == codes.len() {
             entries
         } else {
@@ -97,19 +105,22 @@ impl KeyReader {
         })
     }
 
+    /// Encodes some `rows` of `cells`. `in_part` gives such a row's index in the part.
     fn encode(
         &self,
         part: &Part<'_>,
         cells: &[KeyCells],
         rows: impl Iterator<Item = usize>,
+        in_part: impl Fn(usize) -> usize,
     ) -> Result<Keys> {
         let mut builder = KeyBuilder::default();
         for row in rows {
             let mut present = true;
             for (key, cells) in self.columns.iter().zip(cells) {
                 let pushed = key.push(cells, row, &mut builder);
-                present &= pushed
-                    .map_err(|misread| key.locate_error(part, cells.array(), row, misread))?;
+                present &= pushed.map_err(|misread| {
+                    key.locate_error(part, &cells.array().slice(row, 1), in_part(row), misread)
+                })?;
             }
             builder.close(present);
         }
@@ -145,7 +156,9 @@ impl KeyColumn {
             let Some(text) = cell.and_then(present) else { return Ok(None) };
             let whole = parse_integer(text, self.spelling.decimal);
             let whole = whole.and_then(|whole| whole.try_into().map_err(|_| Misread::Misfit));
-            whole.map(Some).map_err(|misread| self.locate_error(part, &cells, row, misread))
+            whole
+                .map(Some)
+                .map_err(|misread| self.locate_error(part, &cells.slice(row, 1), row, misread))
         };
         cells.as_string::<i32>().iter().enumerate().map(integer).collect()
     }
@@ -242,11 +255,11 @@ impl KeyColumn {
     fn locate_error(
         &self,
         part: &Part<'_>,
-        array: &dyn Array,
+        cell: &dyn Array,
         row: usize,
         misread: Misread,
     ) -> Error {
-        match to_text(&array.slice(row, 1)) {
+        match to_text(cell) {
             Ok(text) => {
                 part.locate_error(self.column, misread.fault(row, text.as_string::<i32>().value(0)))
             }

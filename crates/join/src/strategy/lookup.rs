@@ -68,7 +68,7 @@ fn index<'a, T: Tick, S: Sides<'a>>(
         counts += seen;
         batches.push(batch);
     }
-    let indexed = Indexed::<T>::new(&matcher.right, batches)?;
+    let indexed = Indexed::<T>::new(&matcher.right, batches, &matcher.rule, usize::MAX)?;
     let matched_rows = matcher.right.matched_rows(&indexed.batch);
     Ok(Some(RightIndex { indexed, matched_rows, counts, _memory: memory }))
 }

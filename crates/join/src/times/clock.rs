@@ -1,6 +1,6 @@
 //! Reading one time column as ticks on the join's axis.
 
-use arrow::array::{Array, ArrayRef, AsArray, NullBufferBuilder};
+use arrow::array::{Array, ArrayRef, AsArray, NullBufferBuilder, StringArray};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Date32Type, Decimal128Type, Float32Type, Float64Type};
@@ -8,7 +8,8 @@ use thence_error::{Error, ErrorKind, Result, Setting, message};
 use thence_files::Fault;
 use thence_files::output::to_text;
 use thence_files::text::{
-    Form, Misread, Moment, Numeric, Spelling, parse_number, parse_time, present, quote, trim,
+    Form, Misread, Moment, Numeric, Spelling, parse_number, parse_time, plain_date, present, quote,
+    trim,
 };
 use thence_kernels::calendar::DAY;
 use thence_kernels::{Axis, Disambiguation, Number, Tick, Unit, Zone};
@@ -186,6 +187,9 @@ impl TickReader {
             (DataType::Utf8 | DataType::LargeUtf8, _) => {
                 let cells = cast(array, &DataType::Utf8)?;
                 let cells = cells.as_string::<i32>();
+                if let Some(ticks) = self.of_plain_dates(cells, days) {
+                    return Ok((ticks, None));
+                }
                 collect(array, |row| {
                     present(cells.value(row)).map_or(Ok(None), |text| self.of_text(text, days))
                 })
@@ -206,6 +210,23 @@ impl TickReader {
             let text = to_text(&array.slice(row, 1))?;
             Err(locate_error(refusal.fault(row, trim(text.as_string::<i32>().value(0)))))
         })
+    }
+
+    /// Reads a column of days, if every cell is a date in the ISO form.
+    fn of_plain_dates<T: Tick>(&self, cells: &StringArray, days: i64) -> Option<ScalarBuffer<T>> {
+        let is_days = matches!(self.axis, Axis::Calendar { unit: Unit::Day, .. });
+        (is_days
+            && self.meaning == Meaning::Calendar
+            && self.forms.dates
+            && cells.null_count() == 0)
+            .then_some(())?;
+        let mut ticks = vec![T::default(); cells.len()];
+        let bytes = cells.value_data();
+        for (tick, ends) in ticks.iter_mut().zip(cells.value_offsets().windows(2)) {
+            *tick =
+                T::from(i64::from(plain_date(&bytes[ends[0] as usize..ends[1] as usize])?) + days);
+        }
+        Some(ticks.into())
     }
 
     #[inline(always)]

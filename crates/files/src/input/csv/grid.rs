@@ -97,6 +97,17 @@ impl Grid {
         start as usize..self.end(row, cell) as usize
     }
 
+    /// The [span](Self::span) of one cell in each row, which all have it.
+    #[inline(always)]
+    pub fn spans(&self, cell: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+        let ends = &self.ends[..];
+        self.rows.iter().map(move |row| {
+            let index = row.first as usize + cell;
+            let start = if cell == 0 { row.start } else { ends[index - 1] + 1 };
+            start as usize..ends[index] as usize
+        })
+    }
+
     /// A cell's value, without its quotes. It is empty past the row's end.
     #[inline]
     pub fn cell<'a>(&self, text: &'a str, row: GridRow, cell: usize) -> Cow<'a, str> {

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use arrow::array::{ArrayRef, StringArray};
 use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
+use arrow::datatypes::DataType;
 use memchr::memchr_iter;
 use thence_error::{Error, ErrorKind, Message, Position, Result, Setting, message};
 
@@ -22,7 +23,7 @@ use super::xlsx_cells::durations;
 use super::{FileColumn, PartSize, ReadOptions, Size, Tally, Typing, Unreadable};
 use crate::output::Lines;
 use crate::spans::push_span;
-use crate::text::{quote, trim};
+use crate::text::{Cells, Spelling, convert, quote, trim};
 
 pub(super) use self::grid::whole_rows;
 
@@ -244,23 +245,53 @@ impl CsvRows<'_> {
     fn array(&self, column: usize) -> ArrayRef {
         let rows = &self.grid.rows;
         let text = self.text.as_bytes();
-        let is_bare = self.is_bare();
         let mut bytes = Vec::with_capacity(text.len() / self.dialect.names.len() * 3 / 2);
-        let push = |&row: &GridRow| {
-            if is_bare {
-                let Range { start, end } = self.grid.span(row, column);
+        let mut ends = vec![0; rows.len() + 1];
+        if self.is_bare() {
+            for (Range { start, end }, length) in self.grid.spans(column).zip(&mut ends[1..]) {
                 push_span::<16>(&mut bytes, text, start, end);
-            } else {
+                *length = bytes.len() as i32;
+            }
+        } else {
+            for (&row, length) in rows.iter().zip(&mut ends[1..]) {
                 let cell = self.grid.cell(&self.text, row, column);
                 let cell = if self.dialect.spaced { cell.trim_start_matches(' ') } else { &cell };
                 bytes.extend_from_slice(cell.as_bytes());
+                *length = bytes.len() as i32;
             }
-            bytes.len() as i32
-        };
-        let ends: Vec<i32> = [0].into_iter().chain(rows.iter().map(push)).collect();
+        }
         let filled = BooleanBuffer::collect_bool(rows.len(), |row| ends[row] != ends[row + 1]);
         let nulls = Some(NullBuffer::new(filled)).filter(|nulls| nulls.null_count() > 0);
         Arc::new(StringArray::new(OffsetBuffer::new(ends.into()), bytes.into(), nulls))
+    }
+}
+
+/// One column of rows that are [bare](CsvRows::is_bare).
+struct BareCells<'r> {
+    rows: &'r CsvRows<'r>,
+    column: usize,
+}
+
+impl Cells for BareCells<'_> {
+    fn bytes(&self) -> &[u8] {
+        self.rows.text.as_bytes()
+    }
+
+    fn spans(&self) -> impl ExactSizeIterator<Item = Range<usize>> {
+        self.rows.grid.spans(self.column)
+    }
+
+    fn text(&self, row: usize) -> &str {
+        let CsvRows { text, grid, .. } = self.rows;
+        &text[grid.span(grid.rows[row], self.column)]
+    }
+
+    fn nulls(&self) -> Option<&NullBuffer> {
+        None
+    }
+
+    fn to_array(&self) -> ArrayRef {
+        self.rows.array(self.column)
     }
 }
 
@@ -275,6 +306,11 @@ impl Rows for CsvRows<'_> {
             if self.columns[column].is_text() { cells } else { durations(&cells) }
         };
         Ok(columns.iter().map(array).collect())
+    }
+
+    fn converted(&self, column: usize, to: &DataType, spelling: Spelling) -> Option<ArrayRef> {
+        let is_at_hand = self.is_bare() && self.columns[column].is_text();
+        is_at_hand.then(|| convert(&BareCells { rows: self, column }, to, spelling).ok())?
     }
 
     fn position(&self, row: usize) -> Position {

@@ -169,7 +169,7 @@ impl Joiner<'_, '_> {
         borrows: impl Fn(usize) -> Vec<RecordBatch> + Sync,
     ) -> Result<Counts> {
         let join = |bucket| {
-            let indexed = self.index::<T>(borrows(bucket), partitioned.right, bucket)?;
+            let indexed = self.index::<T>(borrows(bucket), partitioned, bucket)?;
             let mut counts = Counts::default();
             for batch in partitioned.left.read(bucket, self.probe_bytes()) {
                 self.matches.add(self.probe(&indexed, Probes::of(&batch?), &mut counts)?);
@@ -196,22 +196,22 @@ impl Joiner<'_, '_> {
     fn index<T: Tick>(
         &self,
         mut batches: Vec<RecordBatch>,
-        right: &Buckets,
+        partitioned: &PartitionedSides<'_>,
         bucket: usize,
     ) -> Result<Indexed<T>> {
         let mut bytes = 0;
         let mut max_bytes = self.limit;
-        for batch in right.read(bucket, self.limit) {
+        for batch in partitioned.right.read(bucket, self.limit) {
             let batch = batch?;
             if bytes >= max_bytes / 2 {
-                batches = vec![Indexed::<T>::new(self.right, batches)?.survivors()?];
+                batches = vec![Indexed::<T>::survivors(self.right, batches)?];
                 bytes = batch_bytes(&batches[0]);
                 max_bytes = max_bytes.max(4 * bytes);
             }
             bytes += batch_bytes(&batch);
             batches.push(batch);
         }
-        Indexed::new(self.right, batches)
+        Indexed::new(self.right, batches, self.rule, partitioned.left.size(bucket).0)
     }
 
     fn probe<T: Tick>(
