@@ -6,7 +6,6 @@ lead over the fastest peer. Exits 1 where the results differ or a lead is under 
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 from functools import partial
@@ -15,7 +14,7 @@ from pathlib import Path
 import chart
 import polars as pl
 from peers import PEERS, condition
-from timing import Figures, Tool, cold_start, leads, measure, race, warm_start
+from timing import Figures, Tool, cold_start, leads, race, warm_start
 from workloads import MAIN, WORKLOADS, Workload, files
 
 
@@ -72,14 +71,8 @@ def compare(name: str, args: argparse.Namespace) -> dict[str, Figures]:
     if args.floor and (ours := found.get("thence join")):
         out = args.data / "out-floor"
         tool = Tool([args.floor, out, str(ours.out_mb << 20), *decoded(w, left, right)], out, False)
-        times = []
-        for _ in range(args.runs):
-            start()
-            run = measure(tool)
-            times.append(run[0] if run else sys.exit("the floor failed"))
-        out.unlink()
-        floor = statistics.median(times)
-        print(f"{name:10}{'floor':17}{floor:7.2f} s; the join takes {ours.seconds / floor:.2f}x")
+        floor = race(name, {"floor": tool}, args.runs, lambda _: None, start)["floor"].seconds
+        print(f"{name}: the join takes {ours.seconds / floor:.2f}x as long as the floor")
     return found
 
 

@@ -60,7 +60,7 @@ CLICKHOUSE_TUNING = """,
     PROJECTION by_cost (SELECT cost, count() GROUP BY cost)"""
 
 
-def open_thence(source: Path, folder: Path) -> Ask:
+def open_thence(source: Path, folder: Path, indexes: Sequence[str] = ads.INDEXES) -> Ask:
     db = thence.connect(folder, quiet=True)
     if not folder.exists():
         db.sql(
@@ -69,7 +69,7 @@ def open_thence(source: Path, folder: Path) -> Ask:
             INSERT INTO ads FROM '{source}'"""
         )
         # The sorted index rewrites the segments, so it comes first.
-        for index in sorted(ads.INDEXES, key=lambda spec: not spec.startswith("sorted")):
+        for index in sorted(indexes, key=lambda spec: not spec.startswith("sorted")):
             start = time.perf_counter()
             db.sql(f"CREATE INDEX ON ads USING {index}; RELOAD TABLE ads")
             print(f"{source.stem}: built {index.split()[0]} in {time.perf_counter() - start:.1f} s")
@@ -138,7 +138,7 @@ def main() -> int:
     args = parser.parse_args()
     source, folder = ads.file(args.data, args.rows), args.data / f"dashboards-{args.rows}"
     folder.mkdir(exist_ok=True)
-    for name in ("thence", "tenth") * args.rebuild:
+    for name in ("thence", "tenth", "lookup") * args.rebuild:
         shutil.rmtree(folder / name, ignore_errors=True)
     clickhouse = session.Session(str(folder / "clickhouse"))
     tools = {
@@ -155,6 +155,11 @@ def main() -> int:
         thence_ms, *peers = race(tools, make, args.runs).values()
         cells = [thence_ms, *peers, min(peers[:2]) / thence_ms, min(peers[2:]) / thence_ms]
         print(f"{query:16}", *(f"{cell:17.2f}" for cell in cells), flush=True)
+    copied = open_thence(source, folder / "lookup", ["lookup (user_id)"])
+    found = race(
+        {"thence": copied, "duckdb tuned": tools["duckdb tuned"]}, QUERIES["one user"], args.runs
+    )
+    print("one user, by a lookup index:", *(f"{name} {ms:.2f} ms" for name, ms in found.items()))
     tenth = {"thence": open_thence(ads.file(args.data, args.rows // 10), folder / "tenth")}
     for query in list(QUERIES)[:2]:
         print(f"{query}, on a tenth: {race(tenth, QUERIES[query], args.runs)['thence']:.2f} ms")

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import polars as pl
-from timing import Figures, Tool, leads, race
+from timing import Figures, Tool, leads, race, warm_start
 from workloads import files
 
 QUERIES = {
@@ -116,7 +116,7 @@ def compare(job: str, prices: Path, firms: Path, args: argparse.Namespace) -> di
         command = [args.thence, "sql", query, "-o", out(f"thence{limit}.csv")]
         command += ["--memory", limit] if limit else []
         tools[f"thence {limit or 'sql'}"] = Tool(command, out(f"thence{limit}.csv"), False)
-    return race(job, tools, args.runs, digest if args.memory else values)
+    return race(job, tools, args.runs, digest if args.memory else values, partial(warm_start, 1))
 
 
 def main() -> int:

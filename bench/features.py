@@ -18,7 +18,7 @@ from typing import Literal
 import duckdb
 import polars as pl
 from feature_jobs import JOBS, FeatureJob
-from timing import Figures, Tool, leads, race
+from timing import Figures, Tool, leads, race, warm_start
 
 ENGINES: dict[str, Literal["in-memory", "streaming"]] = {
     "polars-in-memory": "in-memory",
@@ -79,7 +79,7 @@ def compare(name: str, args: argparse.Namespace) -> dict[str, Figures]:
     command = [args.thence, "sql", job.script(left, right), "-o", out]
     command += ["--memory", args.memory] if args.memory else []
     tools["thence"] = Tool(command, out, self_timed=False)
-    return race(name, tools, args.runs, partial(totals, job))
+    return race(name, tools, args.runs, partial(totals, job), partial(warm_start, 3))
 
 
 def main() -> int:

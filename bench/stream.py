@@ -22,7 +22,7 @@ import features
 import polars as pl
 from feature_jobs import JOBS
 from peers import PEERS
-from timing import Figures, Tool, leads, race
+from timing import Figures, Tool, leads, race, warm_start
 from workloads import MAIN, files
 
 VALUES = "count(*) AS n, min(price) AS low, max(price) AS high, sum(size) AS volume"
@@ -111,7 +111,7 @@ def bars(job: str, args: argparse.Namespace) -> dict[str, Figures]:
     tools["thence stream"] = ours(
         source("trades", trades) + BARS, args.data / f"out.{suffix}", args
     )
-    return race(job, tools, args.runs, bars_fingerprint)
+    return race(job, tools, args.runs, bars_fingerprint, partial(warm_start, 1))
 
 
 def join(args: argparse.Namespace) -> dict[str, Figures]:

@@ -1,5 +1,6 @@
 """Runs tools in turn on one job, and prints their medians beside each other."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -25,10 +26,12 @@ class Figures:
     fingerprint: Hashable
 
 
-def warm_start() -> None:
+def warm_start(gigabytes: int = 6) -> None:
     """Touches more memory than any tool will. A virtual machine may have given its idle pages back
-    to its host, and the first touch of such a page is many times as slow."""
-    subprocess.run([sys.executable, "-c", "b'x' * (6 << 30)"], check=True)
+    to its host, and the first touch of such a page is many times as slow. It also flushes what the
+    last tool has left unwritten."""
+    os.sync()
+    subprocess.run([sys.executable, "-c", f"b'x' * ({gigabytes} << 30)"], check=True)
 
 
 def cold_start() -> None:
