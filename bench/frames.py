@@ -20,6 +20,7 @@ from typing import Any, Literal
 
 import polars as pl
 import thence
+from timing import warm_start
 from workloads import MAIN, Workload, files
 
 Join = Callable[[Workload, Any, Any], Any]
@@ -82,7 +83,9 @@ def measure(name: str, library: str, tool: str, args: argparse.Namespace) -> tup
         frames = [frame.to_pandas() for frame in frames]
     taken = []
     for _ in range(args.runs):
-        joined, start = None, time.perf_counter()
+        joined = None
+        warm_start(3)
+        start = time.perf_counter()
         joined = TOOLS[library][tool](MAIN[name], *frames)
         taken.append(time.perf_counter() - start)
     assert joined is not None

@@ -1,5 +1,6 @@
 """Runs tools in turn on one job, and prints their medians beside each other."""
 
+import mmap
 import os
 import statistics
 import subprocess
@@ -27,11 +28,13 @@ class Figures:
 
 
 def warm_start(gigabytes: int = 6) -> None:
-    """Touches more memory than any tool will. A virtual machine may have given its idle pages back
-    to its host, and the first touch of such a page is many times as slow. It also flushes what the
-    last tool has left unwritten."""
+    """Flushes what the last tool has left unwritten, and touches more memory than any tool will. A
+    virtual machine may have given its idle pages back to its host, and the first touch of such a
+    page is many times as slow. Huge pages serve tools that use either size."""
     os.sync()
-    subprocess.run([sys.executable, "-c", f"b'x' * ({gigabytes} << 30)"], check=True)
+    with mmap.mmap(-1, gigabytes << 30, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
 
 
 def cold_start() -> None:

@@ -92,9 +92,12 @@ fn codes(batch: &Batch<'_>, column: usize, max_codes: usize) -> Result<(Vec<u32>
         }
         _ => {}
     }
+    let keys = KeyColumns { columns: vec![column], nulls_match: vec![false] }.read(batch)?;
+    if let Some(entries) = keys.shared_entries().filter(|_| keys.entry_count() <= max_codes) {
+        return with_nulls(entries.values().to_vec(), keys.entry_count(), entries.nulls().cloned());
+    }
     let mut table = KeyTable::default();
-    let mut codes =
-        table.intern(&KeyColumns { columns: vec![column], nulls_match: vec![false] }.read(batch)?);
+    let mut codes = table.intern(&keys);
     codes.iter_mut().for_each(|code| *code = (*code).min(table.count() as u32));
     Ok((codes, table.count() + 1))
 }

@@ -11,6 +11,10 @@ use crate::keys::{Key, KeyEntries, Keys};
 /// The id of a null key, and of a key that the table lacks.
 pub const NO_KEY: u32 = u32::MAX;
 
+/// A new table has room for at most this many of its first keys, which spares it growing through the
+/// small sizes.
+const FIRST_CAPACITY: usize = 3_584;
+
 /// Numbers distinct keys from zero, in order of first appearance.
 #[derive(Default)]
 pub struct KeyTable {
@@ -27,6 +31,9 @@ pub struct KeyTable {
 impl KeyTable {
     /// Each row's id, adding the keys that are new.
     pub fn intern(&mut self, keys: &Keys) -> Vec<u32> {
+        if self.words.is_empty() {
+            self.ids = HashTable::with_capacity(keys.entry_count().min(FIRST_CAPACITY));
+        }
         let Self { ids, state, words, bytes, null } = self;
         let by_entry = match &keys.entries {
             KeyEntries::Integers(values) if keys.null_is_key && values.null_count() > 0 => {

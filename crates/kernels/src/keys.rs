@@ -202,7 +202,7 @@ impl Keys {
         };
         // Every entry is looked up, whether or not a row has it.
         let is_sparse =
-            selected.codes.as_ref().is_some_and(|codes| 2 * codes.len() < self.entry_array().len());
+            selected.codes.as_ref().is_some_and(|codes| 2 * codes.len() < self.entry_count());
         Ok(if is_sparse { Self::from_array(&selected.to_array()?) } else { selected })
     }
 
@@ -262,6 +262,15 @@ impl Keys {
             return codes.values().iter().map(|&code| by_entry[code as usize]).collect();
         }
         codes.iter().map(|code| code.map_or(null, |code| by_entry[code as usize])).collect()
+    }
+
+    pub fn entry_count(&self) -> usize {
+        self.entry_array().len()
+    }
+
+    /// Each row's entry, if rows share them and no entry is null.
+    pub fn shared_entries(&self) -> Option<&UInt32Array> {
+        self.codes.as_ref().filter(|_| self.entry_array().null_count() == 0)
     }
 
     fn entry_array(&self) -> &dyn Array {

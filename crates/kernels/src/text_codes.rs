@@ -7,7 +7,7 @@ use arrow::datatypes::DataType;
 use foldhash::HashMap;
 
 /// Codes pay if the rows are at least this many times their distinct texts.
-const ROWS_FOR_EACH_TEXT: usize = 8;
+const ROWS_FOR_EACH_TEXT: usize = 4;
 
 /// The first row of each distinct text, called its *head*, and for each row the index of its head.
 pub struct TextCodes {

@@ -6,11 +6,12 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::take;
 use thence_error::Result;
-use thence_exec::{Batch, Group, Groups, Piecewise, record};
+use thence_exec::{Batch, Group, GroupedBatch, Groups, Piecewise, record};
 use thence_kernels::NO_WATERMARK;
 
 use super::gather::by_time;
@@ -22,6 +23,8 @@ use crate::state::{Restoring, Saving, checkpoint_mismatch};
 
 /// With more windows than this in one chunk, those that it closes are grouped all at once.
 const MANY_PANES: usize = 32;
+/// Fewer rows than this are grouped sooner than a worker would wake.
+const MANY_ROWS: usize = 1 << 14;
 /// A guess at the bytes that a row adds if it begins a group.
 const GROUP_BYTES: usize = 256;
 
@@ -46,7 +49,7 @@ pub struct StreamAggregate {
     plan: Piecewise,
     closing: Closing,
     /// The grouping by only those keys that vary within a pane.
-    within: Group,
+    within: Arc<Group>,
     panes: BTreeMap<i64, Pane>,
     spilled: SpilledGroups,
     /// The frontier of the input. Panes before it are due, and stay only until they are emitted.
@@ -79,37 +82,61 @@ impl StreamAggregate {
             plan,
             closing,
             spilled: SpilledGroups::new(&within, files),
-            within,
+            within: Arc::new(within),
             panes: BTreeMap::new(),
             frontier: NO_WATERMARK,
             has_ended: false,
         })
     }
 
-    fn add(&mut self, time: i64, rows: Batch<'_>, cx: &StreamContext) -> Result<()> {
+    /// Adds each batch of rows to the pane of its time. If they are many, workers find their groups.
+    fn add(&mut self, batches: Vec<(i64, Batch<'_>)>, cx: &StreamContext) -> Result<()> {
+        let step = (cx.spill_bytes / GROUP_BYTES).max(1);
+        let is_large = batches.iter().map(|(_, rows)| rows.rows).sum::<usize>() >= MANY_ROWS;
+        let mut pieces = batches.iter().flat_map(|(time, rows)| {
+            let piece = move |first: usize| {
+                Ok((*time, first > 0, rows.slice(first..rows.rows.min(first + step))?))
+            };
+            (0..rows.rows).step_by(step).map(piece)
+        });
+        let within = self.within.clone();
+        let prepare = |(time, is_later, rows)| {
+            let grouped = within.prepare(&rows)?;
+            Ok((time, is_later, rows, grouped))
+        };
+        let pool = self.plan.query.pool.clone();
+        let mut add = |(time, is_later, rows, grouped)| {
+            if is_later && self.state_bytes() > cx.spill_bytes {
+                self.spill()?;
+            }
+            self.add_grouped(time, rows, grouped, cx)
+        };
+        if is_large {
+            pool.for_each(pieces, prepare, add)
+        } else {
+            pieces.try_for_each(|piece| add(prepare(piece?)?))
+        }
+    }
+
+    fn add_grouped(
+        &mut self,
+        time: i64,
+        rows: Batch<'_>,
+        grouped: GroupedBatch,
+        cx: &StreamContext,
+    ) -> Result<()> {
         if !self.panes.contains_key(&time) {
-            let first = rows
-                .clone()
-                .take(&vec![0].into())?
-                .arrays(group_of(&self.plan).keys.iter().copied())?;
+            let first =
+                rows.take(&vec![0].into())?.arrays(group_of(&self.plan).keys.iter().copied())?;
             self.panes.insert(
                 time,
                 Pane { first: record(first, 1)?, groups: self.within.start_resumable()? },
             );
         }
-        let step = (cx.spill_bytes / GROUP_BYTES).max(1);
-        for first in (0..rows.rows).step_by(step) {
-            if first > 0 && self.state_bytes() > cx.spill_bytes {
-                self.spill()?;
-            }
-            let groups = &mut self.panes.get_mut(&time).expect("it was added above").groups;
-            let rows = self.within.prepare(&rows.slice(first..rows.rows.min(first + step))?)?;
-            self.spilled.recall(&self.within, time, groups, &rows)?;
-            if !groups.add(rows, cx.memory)? {
-                return Err(
-                    cx.out_of_memory("the values of a few groups", "group by a shorter window")
-                );
-            }
+        let groups = &mut self.panes.get_mut(&time).expect("it was added above").groups;
+        self.spilled.recall(&self.within, time, groups, &grouped)?;
+        if !groups.add(grouped, cx.memory)? {
+            return Err(cx.out_of_memory("the values of a few groups", "group by a shorter window"));
         }
         Ok(())
     }
@@ -127,21 +154,23 @@ impl StreamAggregate {
         }
         let is_crowded = rows.len() > MANY_PANES && self.spilled.is_empty();
         let mut passing = Vec::new();
+        let mut staying = Vec::new();
         for (time, pane_rows) in rows {
             let first = pane_rows[0] as usize;
             let last = pane_rows[pane_rows.len() - 1] as usize;
             if is_crowded && time < chunk.frontier && !self.panes.contains_key(&time) {
                 passing.push((time, pane_rows));
             } else if last - first + 1 == pane_rows.len() {
-                self.add(time, batch.slice(first..last + 1)?, cx)?;
+                staying.push((time, batch.slice(first..last + 1)?));
             } else {
-                self.add(time, batch.clone().take(&pane_rows.into())?, cx)?;
+                staying.push((time, batch.clone().take(&pane_rows.into())?));
             }
         }
+        self.add(staying, cx)?;
         // Spilled panes come out a page at a time, and later ones must wait for them.
         if !self.spilled.is_empty() {
             for (time, rows) in std::mem::take(&mut passing) {
-                self.add(time, batch.clone().take(&rows.into())?, cx)?;
+                self.add(vec![(time, batch.clone().take(&rows.into())?)], cx)?;
             }
         }
         if passing.is_empty() {
@@ -229,7 +258,7 @@ impl StreamOperator for StreamAggregate {
         };
         if !self.closing.on_watermark {
             if chunk.rows > 0 {
-                self.add(0, Batch::new(chunk.columns, chunk.rows), cx)?;
+                self.add(vec![(0, Batch::new(chunk.columns, chunk.rows))], cx)?;
             }
             return Ok(Pulled::Chunk(Chunk::empty(NO_WATERMARK)));
         }
