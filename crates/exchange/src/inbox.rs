@@ -3,16 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use arrow::compute::{cast, interleave};
-use arrow::datatypes::{DataType, Schema, UInt32Type, UInt64Type};
+use arrow::buffer::Buffer;
 use serde::{Deserialize, Serialize};
 use thence_error::{Result, lock};
 use thence_files::input::Size;
-use thence_runtime::record;
 
-use crate::packet::{FAILED, Trailer, decode};
-use crate::{ROW_BITS, ShuffleReader, from_json};
+use crate::arrival::{Arrival, PackedRows, RowPacket, RowPackets};
+use crate::packet::{FAILED, PackedColumns, Trailer};
+use crate::{ShuffleReader, from_json};
 
 /// What a task reports when it ends: its statistics, and a report for the client.
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,20 +36,6 @@ impl Notes {
         lock(&self.0).values().cloned().collect()
     }
 }
-
-/// How rows from several senders become one sequence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arrival {
-    /// All the rows of each sender, in order of sender.
-    InTurn,
-    /// As `InTurn`, and the last column becomes each row's number, as if this many senders came
-    /// before the first.
-    Numbered(usize),
-    /// Merged by the row numbers in the last column, which is dropped.
-    Merged,
-}
-
-type ReceivedBatches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
 /// The rows that one stage has sent to one receiver.
 pub struct Inbox {
@@ -81,132 +65,34 @@ impl Inbox {
         })
     }
 
-    /// Reads the rows. Text may come as dictionaries, unless the rows are merged.
-    pub fn rows(&self, arrival: Arrival) -> ReceivedBatches {
+    /// Fetches the rows, and leaves the work of unpacking them to whoever takes them.
+    pub fn rows(&self, arrival: Arrival) -> Box<dyn Iterator<Item = Result<PackedRows>> + Send> {
         let shuffle_reader = self.shuffle_reader.clone();
         let notes = self.notes.clone();
-        let blocks = self.blocks.clone().into_iter().map(move |block| -> ReceivedBatches {
+        let blocks = self.blocks.clone().into_iter().map(move |block| -> RowPackets {
             let notes = notes.clone();
             let packets = shuffle_reader
                 .open(block)
                 .unwrap_or_else(|error| Box::new([Err(error)].into_iter()));
             Box::new(packets.filter_map(move |packet| {
-                packet.and_then(|packet| unpack(&packet, arrival, &notes)).transpose()
+                packet.and_then(|packet| open(&packet, &notes)).transpose()
             }))
         });
-        if arrival != Arrival::Merged {
-            return Box::new(blocks.flatten());
-        }
-        let mut heads: Vec<_> = blocks
-            .map(|batches| MergeInput {
-                batches,
-                rest: RecordBatch::new_empty(Schema::empty().into()),
-            })
-            .collect();
-        Box::new(std::iter::from_fn(move || merge(&mut heads).transpose()))
+        arrival.arrange(blocks)
     }
 }
 
-/// Decodes a packet. One that holds notes adds them to `notes`, and gives no batch.
-fn unpack(
-    packet: &arrow::buffer::Buffer,
-    arrival: Arrival,
-    notes: &Notes,
-) -> Result<Option<RecordBatch>> {
-    let (Trailer { sender, rows, before, .. }, body) = Trailer::of(packet)?;
-    if before == FAILED {
-        return Err(from_json(&body)?);
-    } else if rows == 0 {
+/// Returns a packet's rows. One that holds notes adds them to `notes`, and has no rows.
+fn open(packet: &Buffer, notes: &Notes) -> Result<Option<RowPacket>> {
+    let (trailer, body) = Trailer::of(packet)?;
+    if trailer.before == FAILED {
+        Err(from_json(&body)?)
+    } else if trailer.rows == 0 {
         lock(&notes.0).extend(
             from_json::<Vec<Note>>(&body)?.into_iter().map(|note| ((note.stage, note.task), note)),
         );
-        return Ok(None);
+        Ok(None)
+    } else {
+        Ok(Some(RowPacket { trailer, columns: PackedColumns::read(body)? }))
     }
-    let mut arrays = decode(body)?;
-    match (arrival, arrays.last_mut()) {
-        (Arrival::Numbered(earlier), Some(row_indices)) => {
-            let first = (earlier as u64 + u64::from(sender)) << ROW_BITS | before;
-            *row_indices = Arc::new(
-                row_indices
-                    .as_primitive::<UInt32Type>()
-                    .unary::<_, UInt64Type>(|row| first + u64::from(row)),
-            );
-        }
-        (Arrival::Merged, _) => {
-            let plain = |array: &ArrayRef| {
-                if let DataType::Dictionary(_, values) = array.data_type() {
-                    cast(array, values)
-                } else {
-                    Ok(array.clone())
-                }
-            };
-            arrays = arrays.iter().map(plain).collect::<Result<_, _>>()?;
-        }
-        _ => {}
-    }
-    record(arrays, rows as usize).map(Some)
-}
-
-fn numbers(batch: &RecordBatch) -> &[u64] {
-    batch.column(batch.num_columns() - 1).as_primitive::<UInt64Type>().values()
-}
-
-/// A shuffle block that is being merged.
-struct MergeInput {
-    batches: ReceivedBatches,
-    /// What is left of the current batch.
-    rest: RecordBatch,
-}
-
-/// Merges the next rows of some shuffle blocks by row number. Rows with one number are all in one
-/// block.
-fn merge(heads: &mut Vec<MergeInput>) -> Result<Option<RecordBatch>> {
-    for MergeInput { batches, rest } in heads.iter_mut().filter(|head| head.rest.num_rows() == 0) {
-        batches.next().transpose()?.into_iter().for_each(|batch| *rest = batch);
-    }
-    heads.retain(|head| head.rest.num_rows() > 0);
-    let Some(end) = heads.iter().filter_map(|head| numbers(&head.rest).last().copied()).min()
-    else {
-        return Ok(None);
-    };
-    let mut numbered_rows: Vec<(u64, u32, u32)> = Vec::new();
-    let counts: Vec<usize> = heads
-        .iter()
-        .map(|head| numbers(&head.rest).partition_point(|number| *number <= end))
-        .collect();
-    for (block, (head, &count)) in (0..).zip(heads.iter().zip(&counts)) {
-        numbered_rows.extend(
-            (0..).zip(&numbers(&head.rest)[..count]).map(|(row, number)| (*number, block, row)),
-        );
-    }
-    let indices = sorted(numbered_rows);
-    let column = |column: usize| {
-        interleave(
-            &heads.iter().map(|head| head.rest.column(column) as &dyn Array).collect::<Vec<_>>(),
-            &indices,
-        )
-    };
-    let arrays = (0..heads[0].rest.num_columns() - 1).map(column).collect::<Result<_, _>>()?;
-    heads.iter_mut().zip(counts).for_each(|(MergeInput { rest, .. }, count)| {
-        *rest = rest.slice(count, rest.num_rows() - count)
-    });
-    record(arrays, indices.len()).map(Some)
-}
-
-/// Orders `(number, block, row)` entries by number, and returns each one's block and row index. If
-/// the numbers have no gaps or repeats, each gives its row's position and no sort is needed.
-fn sorted(mut numbered_rows: Vec<(u64, u32, u32)>) -> Vec<(usize, usize)> {
-    let first_number = numbered_rows.iter().map(|row| row.0).min().unwrap_or(0);
-    let mut indices = vec![(usize::MAX, 0); numbered_rows.len()];
-    let mut fits = |&(number, block, row): &(u64, u32, u32)| {
-        indices
-            .get_mut((number - first_number) as usize)
-            .filter(|slot| slot.0 == usize::MAX)
-            .map(|slot| *slot = (block as usize, row as usize))
-    };
-    if numbered_rows.iter().all(|row| fits(row).is_some()) {
-        return indices;
-    }
-    numbered_rows.sort_by_key(|row| row.0);
-    numbered_rows.into_iter().map(|row| (row.1 as usize, row.2 as usize)).collect()
 }

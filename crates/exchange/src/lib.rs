@@ -17,6 +17,7 @@
 //! This crate knows nothing of sockets or of Ballista. It is internal to thence, and its interface
 //! may change in any release.
 
+mod arrival;
 mod delivery;
 mod inbox;
 mod narrow;
@@ -33,8 +34,9 @@ use thence_error::{Error, ErrorCode, ErrorKind, Result};
 use thence_files::input::Share;
 use thence_runtime::Pool;
 
+pub use self::arrival::{Arrival, PackedRows};
 pub use self::delivery::Delivery;
-pub use self::inbox::{Arrival, Inbox, Note, Notes};
+pub use self::inbox::{Inbox, Note, Notes};
 pub use self::outbox::{NullKeys, Outbox, Partitioner, RowIndices};
 pub use self::packet::opened_bytes;
 

@@ -92,12 +92,29 @@ pub fn encode(mut arrays: Vec<ArrayRef>, rows: usize) -> Result<EncodedRows> {
     Ok(EncodedRows { trailer, body: writer.into_inner()? })
 }
 
-pub fn decode(mut body: Buffer) -> Result<Vec<ArrayRef>> {
-    let batch: Option<RecordBatch> = StreamDecoder::new().decode(&mut body).map_err(garbled)?;
-    let batch = batch.ok_or_else(|| garbled("it has no rows"))?;
-    let recipes = batch.schema_ref().metadata.get(RECIPES).map_or("", String::as_str);
-    let widened = |(array, recipe): (&ArrayRef, Option<Recipe>)| {
-        recipe.map_or_else(|| Ok(array.clone()), |recipe| recipe.widen(array))
-    };
-    batch.columns().iter().zip(from_json::<Vec<_>>(recipes.as_bytes())?).map(widened).collect()
+/// A packet's columns as they were sent, some of them narrowed.
+pub struct PackedColumns {
+    batch: RecordBatch,
+    recipes: Vec<Option<Recipe>>,
+}
+
+impl PackedColumns {
+    pub fn read(mut body: Buffer) -> Result<Self> {
+        let batch: Option<RecordBatch> = StreamDecoder::new().decode(&mut body).map_err(garbled)?;
+        let batch = batch.ok_or_else(|| garbled("it has no rows"))?;
+        let recipes = batch.schema_ref().metadata.get(RECIPES).map_or("", String::as_str);
+        Ok(Self { recipes: from_json(recipes.as_bytes())?, batch })
+    }
+
+    pub fn count(&self) -> usize {
+        self.recipes.len().min(self.batch.num_columns())
+    }
+
+    /// Returns a column as it was before it was sent.
+    pub fn unpack(&self, column: usize) -> Result<ArrayRef> {
+        let array = self.batch.column(column);
+        self.recipes[column]
+            .as_ref()
+            .map_or_else(|| Ok(array.clone()), |recipe| recipe.widen(array))
+    }
 }

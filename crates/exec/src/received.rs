@@ -9,7 +9,7 @@ use datafusion_common::DFSchema;
 use datafusion_expr::TableSource;
 use serde::{Deserialize, Serialize};
 use thence_error::{Message, Result, lock};
-use thence_exchange::{Arrival, Delivery, Inbox};
+use thence_exchange::{Arrival, Delivery, Inbox, PackedRows};
 use thence_files::input::Tally;
 use thence_functions::exactly;
 use thence_runtime::{ready, then};
@@ -133,8 +133,8 @@ impl Operator for Arc<Received> {
             let mut run = vec![batches.next()?];
             let mut bytes = 0;
             while let Some(next) = batches.next_if(|next| {
-                next.as_ref().is_ok_and(|batch| {
-                    bytes += thence_runtime::batch_bytes(batch);
+                next.as_ref().is_ok_and(|rows| {
+                    bytes += rows.bytes();
                     bytes < max_bytes
                 })
             }) {
@@ -142,7 +142,8 @@ impl Operator for Arc<Received> {
             }
             Some(run.into_iter().collect::<Result<Vec<_>>>())
         });
-        Ok(then(ready(runs), move |run: Vec<arrow::array::RecordBatch>| {
+        Ok(then(ready(runs), move |run: Vec<PackedRows>| {
+            let run: Vec<_> = run.into_iter().map(PackedRows::unpack).collect::<Result<_>>()?;
             let column = |(index, output): (usize, &NodeColumn)| {
                 if let [only] = &run[..]
                     && let Some(coded) = only.column(index).as_any_dictionary_opt()

@@ -20,8 +20,8 @@ use arrow::datatypes::UInt64Type;
 use serde::{Deserialize, Serialize};
 use thence_error::{Error, ErrorKind, Result, Retry};
 use thence_exchange::{
-    Arrival, Cluster, Delivery, Inbox, JobSpec, NullKeys, Outbox, RowIndices, Spread, Stage,
-    StageTask, Work, check_same, from_json, unshippable,
+    Arrival, Cluster, Delivery, Inbox, JobSpec, NullKeys, Outbox, PackedRows, RowIndices, Spread,
+    Stage, StageTask, Work, check_same, from_json, unshippable,
 };
 use thence_files::input::{Extent, Part, Share, Size, Survey, Table};
 use thence_files::output;
@@ -130,13 +130,12 @@ pub(crate) fn join(
 /// for whether the row matched.
 fn write(
     plan: &Plan<'_>,
-    mut matches: impl Iterator<Item = Result<RecordBatch>>,
+    matches: impl Iterator<Item = Result<PackedRows>>,
     output: &WriteOptions,
     pool: &Pool,
     progress: &Progress,
 ) -> Result<Option<Preview>> {
     let (encoder, mut writer) = output::open(output, &plan.columns, &pool.resources.temp_dir)?;
-    let mut rest = None::<RecordBatch>;
     let changed = || {
         Error::new(ErrorKind::Io, "the left side has changed during the join").help("run it again")
     };
@@ -163,6 +162,8 @@ fn write(
     };
     progress.start(plan.left.size().rows);
     pool.scope(|workers| {
+        let mut matches = workers.map(matches, PackedRows::unpack);
+        let mut rest = None::<RecordBatch>;
         let paired = workers.run(plan.left(workers)?).map(|part| {
             let part = part?;
             let mut batches = Vec::new();
@@ -178,9 +179,10 @@ fn write(
             }
             Ok((part, batches))
         });
-        workers.map(paired, &emit).try_for_each(|encoded| writer.write(encoded?))
+        workers.map(paired, &emit).try_for_each(|encoded| writer.write(encoded?))?;
+        if rest.or(matches.next().transpose()?).is_some() { Err(changed()) } else { Ok(()) }
     })?;
-    if rest.or(matches.next().transpose()?).is_some() { Err(changed()) } else { writer.finish() }
+    writer.finish()
 }
 
 /// Both sides as they arrive from the shuffle: right rows with their keys last, and left rows as
@@ -198,11 +200,11 @@ impl<'a> Sides<'a> for ShuffledSides<'a> {
     }
 
     fn left<'s>(&self, _: Workers<'s, 'a>) -> Result<Tasks<'s, 'a, RecordBatch>> {
-        Ok(ready(self.inboxes[1].rows(Arrival::Numbered(0))))
+        Ok(then(ready(self.inboxes[1].rows(Arrival::Numbered(0))), PackedRows::unpack))
     }
 
     fn right<'s>(&self, _: Workers<'s, 'a>) -> Result<Tasks<'s, 'a, RecordBatch>> {
-        Ok(ready(self.inboxes[0].rows(Arrival::InTurn)))
+        Ok(then(ready(self.inboxes[0].rows(Arrival::InTurn)), PackedRows::unpack))
     }
 
     fn rows(part: &RecordBatch) -> usize {

@@ -7,7 +7,8 @@ use arrow::buffer::Buffer;
 use arrow::datatypes::Int64Type;
 use thence_error::Result;
 use thence_exchange::{
-    Inbox, JobSpec, Notes, Outbox, Packets, ShuffleReader, Stage, StageTask, Work, opened_bytes,
+    Inbox, JobSpec, Notes, Outbox, PackedRows, Packets, ShuffleReader, Stage, StageTask, Work,
+    opened_bytes,
 };
 use thence_files::input::Share;
 use thence_runtime::{Pool, Resources};
@@ -89,8 +90,8 @@ impl Network {
     }
 }
 
-/// Returns the first column of some batches.
-pub fn integers(batches: impl Iterator<Item = Result<RecordBatch>>) -> Vec<i64> {
+/// Returns the first column of some rows.
+pub fn integers(rows: impl Iterator<Item = Result<PackedRows>>) -> Vec<i64> {
     let values = |batch: RecordBatch| batch.column(0).as_primitive::<Int64Type>().values().to_vec();
-    batches.map(Result::unwrap).flat_map(values).collect()
+    rows.map(|rows| rows.unwrap().unpack().unwrap()).flat_map(values).collect()
 }

@@ -67,7 +67,7 @@ fn order_survives_any_schedule_and_tasks_that_run_twice() {
             let mailbox = network.sent[0][task].clone();
             let sent = network.run(1, task, |outbox| {
                 for batch in mailbox.inbox(&outbox.notes).rows(Arrival::Numbered(0)) {
-                    let batch = batch?;
+                    let batch = batch?.unpack()?;
                     for key in batch.column(1).as_primitive::<Int64Type>() {
                         assert_eq!(*task_of_key.entry(key).or_insert(task), task, "seed {seed}");
                     }
@@ -92,7 +92,7 @@ fn order_survives_any_schedule_and_tasks_that_run_twice() {
             let mailbox = network.sent[1][task].clone();
             let sent = network.run(2, task, |outbox| {
                 mailbox.inbox(&outbox.notes).rows(Arrival::Merged).try_for_each(|batch| {
-                    let batch = batch?;
+                    let batch = batch?.unpack()?;
                     outbox.put(outbox.partitioner.whole(
                         batch.columns(),
                         batch.num_rows(),

@@ -19,7 +19,14 @@ fn assert_round_trip(array: ArrayRef, seed: u64) -> usize {
         .run(0, 0, |outbox| outbox.put(outbox.partitioner.whole(&arrays, array.len(), Some(0))?));
     sent.unwrap();
     let mailbox = &network.sent[0][0];
-    let batch = mailbox.inbox(&Notes::default()).rows(Arrival::InTurn).next().unwrap().unwrap();
+    let batch = mailbox
+        .inbox(&Notes::default())
+        .rows(Arrival::InTurn)
+        .next()
+        .unwrap()
+        .unwrap()
+        .unpack()
+        .unwrap();
     // Arrow compares the bytes of values, so NaNs and signed zeros count.
     assert_eq!(batch.column(0).to_data(), array.to_data(), "seed {seed}");
     mailbox.0[0][0].len()

@@ -47,7 +47,7 @@ fn the_first_bad_row_fails_the_job_whichever_task_ends_first() {
     }
     let mut rows = network.sent[0][0].inbox(&Notes::default()).rows(Arrival::InTurn);
     assert_eq!(integers(rows.by_ref().take(2)), [0, 1]);
-    let error = rows.next().unwrap().unwrap_err();
+    let error = rows.next().unwrap().err().unwrap();
     assert_eq!((error.kind, error.message.as_str()), (ErrorKind::Malformed, "task 1"));
 }
 
@@ -70,8 +70,9 @@ fn a_packet_that_is_cut_short_is_an_error() {
     for bytes in damaged {
         let mut mailbox = whole.clone();
         mailbox.0[0][0] = bytes.into();
-        let rows = Inbox::new(Arc::new(mailbox), &Notes::default())
-            .and_then(|inbox| inbox.rows(Arrival::InTurn).collect::<Result<Vec<_>>>());
+        let rows = Inbox::new(Arc::new(mailbox), &Notes::default()).and_then(|inbox| {
+            inbox.rows(Arrival::InTurn).try_for_each(|rows| rows?.unpack().map(drop))
+        });
         assert_eq!(rows.unwrap_err().kind, ErrorKind::Internal);
     }
 }
