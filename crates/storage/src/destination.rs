@@ -6,7 +6,7 @@
 //! whole.
 
 use std::fs::File;
-use std::io::{BufWriter, IntoInnerError, Seek, Write};
+use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io};
@@ -17,7 +17,7 @@ use thence_error::{Error, Result};
 use crate::permissions::Permissions;
 use crate::s3::{ObjectWriter, S3Object};
 use crate::temporary::{Temporary, defer_abandoning};
-use crate::writeback::EarlyWriteback;
+use crate::writeback::Writeback;
 use crate::{Location, platform, spill_error};
 
 static READER_HAS_GONE: AtomicBool = AtomicBool::new(false);
@@ -38,7 +38,7 @@ pub(crate) enum Staged {
 
 /// A local file that has yet to be given its final name.
 pub(crate) struct StagedFile {
-    file: BufWriter<EarlyWriteback>,
+    file: Writeback,
     /// The temporary name, unless the file has none.
     name: Option<Temporary>,
     path: PathBuf,
@@ -112,14 +112,12 @@ impl StagedFile {
             Some(file) => (file, None),
             None => name_beside(&path, open).map(|(file, name)| (file, Some(name)))?,
         };
-        // The Parquet library copies in pieces of 8 KB.
-        let file = BufWriter::with_capacity(256 << 10, EarlyWriteback::new(file));
-        Ok(Self { file, name, path, replaced })
+        Ok(Self { file: Writeback::new(file), name, path, replaced })
     }
 
     fn rename(self) -> io::Result<()> {
         let Self { file, name, path, replaced } = self;
-        let file = file.into_inner().map_err(IntoInnerError::into_error)?.into_file();
+        let file = file.finish()?;
         file.sync_all()?;
         let name = match name {
             Some(name) => name,
