@@ -51,8 +51,7 @@ fn eat(parser: &mut Parser, words: &str) -> bool {
 /// Parses the name of a table or another stored object. Postgres's clients put its schema first.
 fn object_name(parser: &mut Parser) -> ParseResult<Ident> {
     let name = parser.parse_identifier()?;
-    let is_schema =
-        name.value.eq_ignore_ascii_case("public") && parser.consume_token(&Token::Period);
+    let is_schema = crate::is_default_schema(&name.value) && parser.consume_token(&Token::Period);
     if is_schema { parser.parse_identifier() } else { Ok(name) }
 }
 

@@ -15,7 +15,7 @@ use thence_error::{Error, ErrorCode, Result, lock, query_error};
 use thence_files::input::fold_name;
 use thence_functions::MapDataFusionError;
 use thence_parser::limits::{EXPRESSION_DEPTH, NESTING, too_many_operators};
-use thence_parser::{Point, terms};
+use thence_parser::{Point, is_default_schema, terms};
 
 use super::scope::Scope;
 use super::{Binder, query, respelling};
@@ -236,7 +236,7 @@ impl Resolver<'_> {
             }
         }
         let Some(alias) = alias else {
-            if folded == "public" && parts.len() > 2 {
+            if is_default_schema(&folded) && parts.len() > 2 {
                 return self.column(&parts[1..]);
             }
             return Err(self.scopes[self.scopes.len() - 1]

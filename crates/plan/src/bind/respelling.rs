@@ -7,7 +7,7 @@ use sqlparser::ast::{
 };
 use thence_error::{Result, query_error};
 use thence_kernels::Number;
-use thence_parser::{Point, terms};
+use thence_parser::{Point, is_bytewise, terms};
 
 /// Wraps a query as `SELECT item FROM (query)`, under an alias that no column outside it has.
 fn around(query: &mut Query, item: Option<Expr>) {
@@ -38,8 +38,7 @@ pub(super) fn before_names(expr: &mut Expr) {
                 around(query, None);
             }
         }
-        // Text is always compared by its bytes, which is all that this collation asks.
-        Expr::Collate { expr: text, collation } if collation.to_string() == "\"C\"" => {
+        Expr::Collate { expr: text, collation } if is_bytewise(collation) => {
             *expr = Expr::Nested(text.clone());
         }
         // In `t.c[1].x`, `t.c` is one name, and `.x` is a subscript and no column.

@@ -13,7 +13,7 @@ use thence_error::{Error, ErrorCode, ErrorKind, Result, lock, message, query_err
 use thence_files::input::{Format, PATH_TIME, find_column, fold_name, separator};
 use thence_files::text::Decimal;
 use thence_parser::limits::NESTING;
-use thence_parser::{Point, Quote, did_you_mean, terms};
+use thence_parser::{Point, Quote, did_you_mean, is_default_schema, terms};
 use thence_runtime::quantities::parse_lines;
 use thence_store::Object;
 
@@ -67,10 +67,9 @@ impl Binder<'_> {
             }) {
                 let request = self.system(kind)?;
                 return Ok((self.file(request, name.span)?.0, kind.to_owned()));
-            } else if let Some(unqualified) =
-                name.value.strip_prefix("public.").filter(|unqualified| {
-                    self.state.environment.definitions.has_relation(&fold_name(unqualified))
-                })
+            } else if let Some((schema, unqualified)) = name.value.split_once('.')
+                && is_default_schema(schema)
+                && self.state.environment.definitions.has_relation(&fold_name(unqualified))
             {
                 return self
                     .table_versions(&Ident { value: unqualified.to_owned(), ..name.clone() });

@@ -366,13 +366,13 @@ impl Rewriter<'_> {
     /// Returns the text of any replacement for a term, whose parts have been rewritten.
     fn term(&self, term: &mut Expr) -> Result<Option<String>> {
         Ok(match term {
-            Expr::Collate { expr, collation } => match &*parts(collation).1 {
-                "default" | "c" | "posix" => Some(format!("({expr})")),
-                _ => {
-                    return Err(refuse(NO_OBJECT, format!("there is no collation {collation}"))
-                        .help("text is compared by its bytes"));
-                }
-            },
+            Expr::Collate { expr, collation } if thence_parser::is_bytewise(collation) => {
+                Some(format!("({expr})"))
+            }
+            Expr::Collate { collation, .. } => {
+                return Err(refuse(NO_OBJECT, format!("there is no collation {collation}"))
+                    .help("text is compared by its bytes"));
+            }
             Expr::Cast { expr: value, data_type, .. } => {
                 let name = type_name(data_type);
                 if OBJECT_TYPES.contains(&&*name) {

@@ -133,7 +133,9 @@ impl Copy {
             ["(", _, .., ")"] if is_out => {
                 return Ok(Some(Self::OutOfQuery(2..direction - 1, format)));
             }
-            [schema, ".", table, columns @ ..] if identifier(schema) == "public" => {
+            [schema, ".", table, columns @ ..]
+                if thence_parser::is_default_schema(&identifier(schema)) =>
+            {
                 (table, columns)
             }
             [table, columns @ ..] => (table, columns),
