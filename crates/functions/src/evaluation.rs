@@ -12,6 +12,8 @@ use datafusion_expr::{BinaryExpr, Expr, ExprSchemable};
 use datafusion_physical_expr::{PhysicalExpr, create_physical_expr};
 use thence_error::Result;
 
+use crate::short_decimals::quickened;
+
 use crate::calendar::fixed_ticks;
 use crate::{BUILT_IN, EARLIER, LATER, MapDataFusionError, OPTIONS};
 
@@ -39,7 +41,8 @@ pub fn physical(expr: &Expr, schema: &DFSchema) -> Result<Arc<dyn PhysicalExpr>>
     let expr = expr.clone().transform_up(|term| Ok(without_calendar(term, schema))).map_df_err()?;
     create_physical_expr(&expr.data, schema, &properties(), &PhysicalPlanningContext::default())
         .and_then(|planned| {
-            Ok(planned.transform_up(|term| Ok(crate::attempts::catching(term)))?.data)
+            let planned = planned.transform_up(|term| Ok(crate::attempts::catching(term)))?.data;
+            Ok(planned.transform_up(|term| Ok(quickened(term, schema.as_arrow())))?.data)
         })
         .map_df_err()
 }

@@ -45,6 +45,7 @@ mod risk;
 mod scaling;
 #[cfg_attr(not(feature = "rhai"), path = "no_script.rs")]
 mod script;
+mod short_decimals;
 mod spelling;
 mod statistics;
 mod synonyms;

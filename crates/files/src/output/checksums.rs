@@ -66,9 +66,7 @@ fn add_page_crcs(chunk: &[u8], data_offset: usize) -> Option<(Vec<u8>, usize)> {
         if page[crc_at] >> 4 == 1 {
             return None;
         }
-        let mut crc = flate2::Crc::new();
-        crc.update(&page[length..]);
-        let crc = crc.sum() as i32;
+        let crc = crc32fast::hash(&page[length..]) as i32;
 
         out.reserve(rest.len() + 64);
         out.extend_from_slice(&page[..crc_at]);
