@@ -13,11 +13,12 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import polars as pl
 from compare import sql_command
-from timing import Tool, race
+from timing import Tool, race, warm_start
 from workloads import WORKLOADS, files
 
 
@@ -57,7 +58,7 @@ def compare(name: str, args: argparse.Namespace) -> None:
             for tool, flags in ("local", ["--threads", "2"]), ("cluster", ["--cluster", address]):
                 out = args.data / f"out-{tool}.parquet"
                 tools[tool] = Tool([args.thence, *words, "-o", out, *flags, *memory], out, False)
-            found = race(name, tools, args.runs, in_order)
+            found = race(name, tools, args.runs, in_order, partial(warm_start, 3))
             print(f"{name}: {found['cluster'].seconds / found['local'].seconds:.2f}x as long")
             work = [seconds_of(first), seconds_of(second)]
             for process, busy in zip([first, second], work, strict=True):

@@ -122,7 +122,7 @@ def join(args: argparse.Namespace) -> dict[str, Figures]:
     query = "SELECT l.*, r.* EXCLUDE (sym) FROM l ASOF LEFT JOIN r ON l.sym = r.sym"
     script_text = source("l", left) + source("r", right) + query
     tools["thence stream"] = ours(script_text, args.data / "out.parquet", args)
-    return race("join", tools, args.runs, partial(compare.fingerprint, MAIN["ticks"]))
+    return race("join", tools, args.runs, partial(compare.fingerprint, MAIN["ticks"]), warm_start)
 
 
 def subquery(args: argparse.Namespace) -> dict[str, Figures]:
@@ -137,7 +137,7 @@ def subquery(args: argparse.Namespace) -> dict[str, Figures]:
         )
     script = source("l", left) + source("r", right) + job.thence
     tools["thence stream"] = ours(script, args.data / "out.parquet", args)
-    return race("subquery", tools, args.runs, partial(features.totals, job))
+    return race("subquery", tools, args.runs, partial(features.totals, job), warm_start)
 
 
 def duckdb_totals(rows: str, out: str) -> float:

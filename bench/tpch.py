@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import duckdb
+from timing import warm_start
 
 TABLES = ["customer", "lineitem", "nation", "orders", "part", "partsupp", "region", "supplier"]
 
@@ -35,6 +36,7 @@ def views(query: str) -> str:
 
 
 def time_thence(thence: Path, folder: Path, query: str, out: Path) -> float:
+    warm_start(1)
     start = time.perf_counter()
     subprocess.run([thence, "sql", views(query) + query, "-o", out], cwd=folder, check=True)
     return time.perf_counter() - start
@@ -43,6 +45,7 @@ def time_thence(thence: Path, folder: Path, query: str, out: Path) -> float:
 def time_duckdb(folder: Path, query: str) -> tuple[float, list[tuple[object, ...]]]:
     db = duckdb.connect(config={"file_search_path": str(folder)})
     db.execute("SET enable_progress_bar = false")
+    warm_start(1)
     start = time.perf_counter()
     rows = db.execute(views(query) + query).fetchall()
     return time.perf_counter() - start, rows

@@ -9,8 +9,9 @@ use thence_storage::{Location, Sandbox};
 
 use crate::{MemoryPool, Reservation};
 
-/// Below this much memory each, more workers would only cut the work too fine.
-const WORKER_BYTES: usize = 64 << 20;
+/// Below this much memory each, more workers would cut the work too fine, and the pages that each
+/// decodes would take the job past its limit.
+const WORKER_BYTES: usize = 128 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Resources {
