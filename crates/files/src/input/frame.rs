@@ -165,13 +165,13 @@ impl Rows for FrameRows {
                 return Ok(None);
             }
             let codes = cast(dictionary.keys(), &DataType::UInt32)?.as_primitive().clone();
-            let values = cast(values, &DataType::LargeUtf8)?;
             return Ok(Some(Arc::new(DictionaryArray::<arrow::datatypes::UInt32Type>::try_new(
-                codes, values,
+                codes,
+                values.clone(),
             )?)));
         }
         let Some(TextCodes { heads, codes }) = TextCodes::of(&array) else { return Ok(None) };
-        let entries = cast(&take(&array, &heads, None)?, &DataType::LargeUtf8)?;
+        let entries = take(&array, &heads, None)?;
         Ok(Some(Arc::new(DictionaryArray::new(codes, entries))))
     }
 

@@ -150,12 +150,21 @@ impl Part<'_> {
         Ok(arrow::compute::nullif(cells, &is_null)?)
     }
 
-    /// A column of text as a dictionary with `u32` codes, if that is how it is stored.
+    /// A column of text as a dictionary with `u32` codes, if that is how it is stored. Its entries
+    /// have the column's type, as another part may give the same column without a dictionary.
     pub fn coded(&self, column: usize) -> Result<Option<ArrayRef>> {
-        match self.file.origins[column] {
-            ColumnOrigin::Stored(file_column) => self.located(self.rows.coded(file_column)),
-            ColumnOrigin::Constant(_) => Ok(None),
-        }
+        let table_column = &self.table.columns()[column];
+        let coded = match self.file.origins[column] {
+            ColumnOrigin::Stored(file_column) if table_column.is_text() => {
+                self.located(self.rows.coded(file_column))?
+            }
+            _ => None,
+        };
+        let conformed = |coded: ArrayRef| {
+            let coded = coded.as_any_dictionary();
+            Ok(coded.with_values(self.located(conform(coded.values(), &table_column.data_type))?))
+        };
+        coded.map(conformed).transpose()
     }
 
     /// Converts a column of text to the type `to`, without copying its cells first. `None` if they are
