@@ -141,6 +141,10 @@ impl RightSchema {
         Ok(RightPart { keys: self.keys_of(keyed), batch, counts: SideCounts::default() })
     }
 
+    pub(crate) fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
     pub(crate) fn keyed_schema(&self) -> &SchemaRef {
         &self.keyed
     }

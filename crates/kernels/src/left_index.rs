@@ -20,12 +20,11 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicU32};
 
-use arrow::array::{LargeBinaryArray, UInt32Array};
+use arrow::array::LargeBinaryArray;
 use foldhash::quality::RandomState;
 
 use crate::keys::KeyEntries;
-use crate::rule::Rank;
-use crate::{Held, Key, KeyTable, Keys, RowsByKey, Rule, Tick, Versions};
+use crate::{BestMatch, Key, KeyTable, Keys, RowsByKey, Rule, Tick, Versions};
 
 /// Rows are looked up this many at a time, one step for all before the next, so that their cache
 /// misses overlap.
@@ -33,6 +32,9 @@ const STRIDE: usize = 256;
 
 /// A key that has at most this many left rows is searched with no branch.
 const FEW_ROWS: usize = 6;
+
+/// A larger shard than this would not stay in the cache.
+const MAX_CACHED_BYTES: usize = 8 << 20;
 
 const SLOT_BITS: u32 = 24;
 
@@ -148,7 +150,7 @@ impl KeyGroup {
 
 struct LeftRow<T> {
     at: T,
-    /// The latest event of the row's contenders, [clamped].
+    /// The event of one of the row's contenders, [clamped]: the latest, unless threads raced.
     latest_event: AtomicI64,
 }
 
@@ -253,67 +255,50 @@ impl<T: Tick> Shard<T> {
         self.entries().filter(lacks).map(|entry| (self.key(entry), entry.count()))
     }
 
-    /// Turns the best contender at each place into its match. `versions` has each batch's times.
-    pub fn carry_forward(&self, rule: &Rule, versions: &[Versions<'_, T>], winners: &mut [Winner]) {
-        for entry in self.entries() {
-            let mut best = Winner::default();
-            let mut best_event = i64::MIN;
-            for place in entry.places() {
-                let event = self.rows[place].latest_event.load(Relaxed);
-                let winner = winners[place];
-                // The events nearly always decide, which spares a look at the right rows.
-                if event > best_event
-                    || (event == best_event && winner.rank(versions) > best.rank(versions))
-                {
-                    best = winner;
-                    best_event = event;
-                }
-                let at = self.rows[place].at;
-                let is_kept = !rule.has_limits()
-                    || best.rank(versions).is_some_and(|rank| rule.keeps(at, rank));
-                winners[place] = if is_kept { best } else { Winner::default() };
+    /// Brings the shard into the cache if that is quicker than `lookups` that each miss it.
+    pub fn prepare_for(&self, lookups: usize) {
+        if self.memory() <= MAX_CACHED_BYTES && lookups >= self.groups.len() / 8 {
+            let rows_in_a_line = size_of::<KeyGroup>() / size_of::<LeftRow<T>>();
+            fetch(self.groups.iter().map(|group| group.0[0].word));
+            fetch(self.rows.iter().step_by(rows_in_a_line).map(|left| clamped(left.at) as u64));
+        }
+    }
+
+    /// Returns the match of the left row at each place, given all the shard's contenders in input
+    /// order: their `slots`, and their times.
+    pub fn matches(
+        &self,
+        rule: &Rule,
+        slots: &[Slot],
+        versions: Versions<'_, T>,
+    ) -> Vec<Option<BestMatch>> {
+        let rank = |best: Option<BestMatch>| best.map(|best| versions.rank(best.row as usize));
+        let mut matches = vec![None; self.rows.len() - FEW_ROWS];
+        for (row, slot) in (0..).zip(slots) {
+            let winner = &mut matches[slot.place()];
+            let challenger = Some(versions.rank(row as usize));
+            if challenger >= rank(*winner) {
+                *winner = Some(BestMatch { row, tied: challenger == rank(*winner) });
             }
         }
-    }
-}
-
-/// The best right row so far for one left row.
-#[derive(Clone, Copy, Default)]
-pub struct Winner {
-    row: u32,
-    batch: u16,
-    is_present: bool,
-    is_tied: bool,
-}
-
-impl Winner {
-    /// The row, and whether an earlier one has the same key and times.
-    #[inline]
-    pub fn get(self) -> Option<(Held, bool)> {
-        self.is_present.then_some((Held { batch: self.batch, row: self.row }, self.is_tied))
-    }
-
-    #[inline]
-    fn rank<T: Tick>(self, versions: &[Versions<'_, T>]) -> Option<Rank<T>> {
-        self.is_present.then(|| versions[self.batch as usize].rank(self.row as usize))
-    }
-
-    /// Considers a contender. They must come in input order.
-    #[inline]
-    pub fn challenge<T: Tick>(&mut self, Held { batch, row }: Held, versions: &[Versions<'_, T>]) {
-        let challenger = Self { row, batch, is_present: true, is_tied: false };
-        if !self.is_present {
-            *self = challenger;
-        } else if challenger.rank(versions) >= self.rank(versions) {
-            *self =
-                Self { is_tied: challenger.rank(versions) == self.rank(versions), ..challenger };
+        for entry in self.entries() {
+            let mut best = None;
+            for place in entry.places() {
+                if rank(matches[place]) > rank(best) {
+                    best = matches[place];
+                }
+                let is_kept = !rule.has_limits()
+                    || rank(best).is_some_and(|rank| rule.keeps(self.rows[place].at, rank));
+                matches[place] = best.filter(|_| is_kept);
+            }
         }
+        matches
     }
 }
 
 /// Right rows that may yet win, and the left row that each contends for.
 pub struct Contenders {
-    pub rows: UInt32Array,
+    pub rows: Vec<u32>,
     pub slots: Vec<Slot>,
 }
 
@@ -375,27 +360,31 @@ impl<T: Tick> LeftIndex<T> {
                 count += usize::from((place < places.end) & leads);
             }
             for &(row, slot) in &leading[..count] {
-                self.latest_event(slot).fetch_max(clamped(versions.event.0[row]), Relaxed);
+                // A race may leave the earlier of two events here, which only delays a drop.
+                let latest = self.latest_event(slot);
+                latest.store(latest.load(Relaxed).max(clamped(versions.event.0[row])), Relaxed);
                 rows.push(row as u32);
                 slots.push(slot);
             }
         }
-        Contenders { rows: rows.into(), slots }
+        Contenders { rows, slots }
     }
 
     /// Returns those of some contenders that no other has beaten since.
-    pub fn unbeaten(&self, slots: &[Slot], versions: Versions<'_, T>) -> Contenders {
-        let latest =
-            Vec::from_iter(slots.iter().map(|&slot| self.latest_event(slot).load(Relaxed)));
-        let mut rows = vec![0; slots.len()];
+    pub fn unbeaten(&self, contenders: Contenders, versions: Versions<'_, T>) -> Contenders {
+        let Contenders { mut rows, mut slots } = contenders;
         let mut count = 0;
-        for (row, (&event, &latest)) in (0..).zip(versions.event.0.iter().zip(&latest)) {
+        for index in 0..rows.len() {
+            let row = rows[index];
+            let slot = slots[index];
             rows[count] = row;
-            count += usize::from(clamped(event) >= latest);
+            slots[count] = slot;
+            let latest = self.latest_event(slot).load(Relaxed);
+            count += usize::from(clamped(versions.event.0[row as usize]) >= latest);
         }
         rows.truncate(count);
-        let slots = rows.iter().map(|&row| slots[row as usize]).collect();
-        Contenders { rows: rows.into(), slots }
+        slots.truncate(count);
+        Contenders { rows, slots }
     }
 }
 

@@ -36,7 +36,7 @@ pub use history::{Cursor, History};
 pub use key_index::KeyIndex;
 pub use key_table::{KeyTable, NO_KEY};
 pub use keys::{Key, KeyBuilder, KeyPart, Keys};
-pub use left_index::{Contenders, LeftIndex, Shard, Sharding, Slot, Winner};
+pub use left_index::{Contenders, LeftIndex, Shard, Sharding, Slot};
 pub use number::Number;
 pub use order_statistics::OrderStatistics;
 pub use part_sweep::{MatchSource, NO_ROW, OpenRow, PartMatches, PartSweep};

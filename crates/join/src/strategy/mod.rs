@@ -1,6 +1,7 @@
 //! Four ways to bring matching rows together. All give the same rows in the same order.
 
 mod arrangement;
+mod by_part;
 mod lookup;
 mod merge;
 mod partition;

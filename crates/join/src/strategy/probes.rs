@@ -13,6 +13,13 @@ use thence_runtime::batch_of;
 use super::LeftRows;
 use crate::arrays::{ticks, ticks_array};
 
+/// Where a left row came from: the index of its part, and its row there.
+#[derive(Clone, Copy)]
+pub(super) struct Origin {
+    pub part: u32,
+    pub row: u32,
+}
+
 pub(super) struct Probes<T: Tick> {
     pub keys: Keys,
     pub at: ScalarBuffer<T>,
@@ -37,10 +44,9 @@ impl<T: Tick> Probes<T> {
         Self { keys: Keys::from_array(batch.column(0)), at: ticks(batch.column(1)), origins }
     }
 
-    /// The index of a row's part, and its row there.
     #[inline]
-    pub fn origin(&self, row: usize) -> (u32, u32) {
-        ((self.origins[row] >> 32) as u32, self.origins[row] as u32)
+    pub fn origin(&self, row: usize) -> Origin {
+        Origin { part: (self.origins[row] >> 32) as u32, row: self.origins[row] as u32 }
     }
 }
 

@@ -1,33 +1,37 @@
 //! The reverse lookup strategy: the left side's keys and times are indexed, and each right part
 //! looks its rows up.
 //!
-//! It needs no order of either side, and looks only backward. Memory is the index, and the right
-//! rows that may still win, which are about as many as the left rows.
+//! The index is in shards that each fit in the cache. Right rows are gathered by shard, in *rounds*
+//! of a bounded size, so that each shard is searched for many rows at once. A round's memory is
+//! used again by the next.
+//!
+//! It needs no order of either side, and looks only backward. Memory is the index, one round, and
+//! the right rows that may still win, which are about as many as the left rows.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::cell::Cell;
 
-use arrow::array::{Array, RecordBatch};
-use arrow::compute::{interleave, take_record_batch};
+use arrow::array::{RecordBatch, UInt32Array};
+use arrow::compute::{concat_batches, take_record_batch};
 use thence_error::{Result, Retry};
 use thence_files::input::Size;
-use thence_files::output::MatchedRows;
 use thence_kernels::{
-    Contenders, Held, KeyTable, Keys, LeftIndex, RowsByKey, Shard, Sharding, Slot, Tick, Winner,
+    BestMatch, Contenders, KeyTable, Keys, LeftIndex, RowsByKey, Shard, Sharding, Slot, Tick,
 };
-use thence_runtime::{Buckets, Reservation, SpillBudget, Task, Workers, batch_bytes, ready, then};
+use thence_runtime::{Buckets, Reservation, SpillBudget, Task, Tasks, Workers, batch_bytes};
 
-use super::probes::{Probes, numbered};
-use super::{Matched, Matcher, Matches, Sides};
-use crate::Counts;
-use crate::indexed::{UNMATCHED, match_indices};
+use super::by_part::MatchesByPart;
+use super::probes::{Origin, Probes, numbered};
+use super::{Matcher, Matches, Sides};
+use crate::{Counts, RightPart, RightSchema};
 
 /// Bytes of the index for each left row, if all have different keys.
 const INDEX_BYTES: u64 = 60;
 
 /// A shard of this many rows is built within the cache.
 const SHARD_ROWS: u64 = 16 << 10;
+
+/// A round has at least this many bytes for each worker, so that workers seldom wait for its end.
+const MIN_ROUND_BYTES: usize = 8 << 20;
 
 /// An index of this many rows stays in the cache, however long its searches are.
 const CACHED_ROWS: u64 = 1 << 18;
@@ -37,12 +41,12 @@ const MAX_KEY_ROWS: u64 = 256;
 
 /// Whether the strategy should beat partitioning, given the keys of the first left part.
 ///
-/// Its lookups miss the cache where a bucket's do not, so it pays only if it drops most right rows
-/// at once, or spares them a spill.
+/// For each right row it takes up to half as long again, so it pays only if it spares a spill, or
+/// most of the memory: the first touch of a page can cost more than the join.
 pub(super) fn suits([left, right]: [Size; 2], sample: &Keys, memory: usize) -> bool {
     let row_bytes = INDEX_BYTES + 2 * right.row_bytes() as u64;
     let would_spill = right.bytes > SpillBudget::limit_of(memory) as u64;
-    left.rows <= right.rows / if would_spill { 4 } else { 32 }
+    left.rows <= right.rows / if would_spill { 4 } else { 16 }
         && left.rows.saturating_mul(row_bytes) <= memory as u64 / 2
         && (left.rows <= CACHED_ROWS || rows_sharing_a_key(sample, left.rows) <= MAX_KEY_ROWS)
 }
@@ -60,7 +64,7 @@ fn rows_sharing_a_key(sample: &Keys, rows: u64) -> u64 {
 /// Reads both sides, and returns the matches. `None` if they need more memory than it seemed, or
 /// other jobs hold it.
 pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
-    matcher: &Arc<Matcher<'a, S>>,
+    matcher: &Matcher<'a, S>,
     workers: Workers<'s, 'a>,
 ) -> Result<Option<Matches<'s, 'a, S>>> {
     let mut join = ReverseJoin::<T, S>::new(matcher);
@@ -68,70 +72,57 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
         Err(error) if error.retry == Some(Retry::IndexOutgrewMemory) => return Ok(None),
         outcome => outcome?,
     }
-    join.choose_winners()?;
-    let ReverseJoin { slots, winners, kept, counts, memory, .. } = join;
-    matcher.count(counts);
-
-    let shared = matcher.clone();
-    Ok(Some(then(ready(numbered(matcher.sides.left(workers)?)), move |(index, task)| {
-        let _held_with_the_rows = &memory;
-        let winner = |slot: &AtomicU32| match Slot(slot.load(Relaxed)) {
-            Slot::NONE => Winner::default(),
-            slot => winners[slot.shard()][slot.place()],
-        };
-        let chosen: Vec<Winner> = slots[index].iter().map(winner).collect();
-        let mut sources = Vec::with_capacity(chosen.len());
-        let mut counts = Counts::default();
-        let row_index = |winner: &Winner| {
-            let Some((Held { batch, row }, is_tied)) = winner.get() else { return UNMATCHED };
-            counts.tied += u64::from(is_tied);
-            sources.push((batch as usize, row as usize));
-            sources.len() as u32 - 1
-        };
-        let row_indices = match_indices(chosen.iter().map(row_index).collect());
-        counts.matched = sources.len() as u64;
-        shared.count(counts);
-        shared.context.progress.advance(chosen.len());
-
-        let column = |index: usize| {
-            let arrays: Vec<&dyn Array> =
-                kept.iter().map(|kept| &**kept.batch.column(index)).collect();
-            interleave(&arrays, &sources)
-        };
-        let matched_rows = match kept.first().filter(|_| !sources.is_empty()) {
-            None => shared.right.no_matched_rows(),
-            Some(first) => {
-                let columns = 0..shared.right.output_of(&first.batch).len();
-                MatchedRows::new(columns.map(column).collect::<Result<_, _>>()?, sources.len())
-            }
-        };
-        Ok(Matched { part: task()?, matched_rows, row_indices })
-    })))
+    join.matches()?.beside_left(matcher, workers).map(Some)
 }
 
-/// Those rows of a right part that may still win.
+/// The right rows that may still win a left row of one shard, in input order.
+#[derive(Default)]
 struct KeptRows {
-    batch: RecordBatch,
+    batches: Vec<RecordBatch>,
+    /// The left row that each contends for.
     slots: Vec<Slot>,
+    bytes: usize,
+    /// How many were left when those that had been beaten were last dropped.
+    after_pruning: usize,
 }
 
 impl KeptRows {
-    fn of(batch: &RecordBatch, Contenders { rows, slots }: Contenders) -> Result<Self> {
-        Ok(Self { batch: take_record_batch(batch, &rows)?, slots })
+    /// Adds those `contenders` of a batch that are still unbeaten.
+    fn add<T: Tick>(
+        &mut self,
+        index: &LeftIndex<T>,
+        right: &RightSchema,
+        batch: &RecordBatch,
+        contenders: Contenders,
+    ) -> Result<()> {
+        let Contenders { rows, slots } =
+            index.unbeaten(contenders, right.times_of(batch).versions());
+        if !rows.is_empty() {
+            let batch = take_record_batch(batch, &UInt32Array::from(rows))?;
+            self.bytes += batch_bytes(&batch) + size_of_val(&slots[..]);
+            self.batches.push(batch);
+            self.slots.extend(slots);
+        }
+        Ok(())
     }
 
-    fn bytes(&self) -> usize {
-        batch_bytes(&self.batch) + size_of_val(&self.slots[..])
+    /// Drops the rows that have been beaten since they were added.
+    fn prune<T: Tick>(&mut self, index: &LeftIndex<T>, right: &RightSchema) -> Result<()> {
+        let Self { batches, slots, .. } = std::mem::take(self);
+        let batch = concat_batches(right.schema(), &batches)?;
+        let rows = (0..slots.len() as u32).collect();
+        self.add(index, right, &batch, Contenders { rows, slots })?;
+        self.after_pruning = self.slots.len();
+        Ok(())
     }
 }
 
 struct ReverseJoin<'m, 'a, T, S> {
     matcher: &'m Matcher<'a, S>,
     index: LeftIndex<T>,
-    /// For each left part, the slot of each row.
-    slots: Vec<Vec<AtomicU32>>,
-    /// For each shard, the winner at each place.
-    winners: Vec<Vec<Winner>>,
+    /// For each shard, the origin of the left row at each place.
+    origins: Vec<Vec<Origin>>,
+    /// For each shard, its contenders.
     kept: Vec<KeptRows>,
     counts: Counts,
     memory: Reservation,
@@ -154,8 +145,7 @@ impl<'m, 'a, T: Tick, S: Sides<'a>> ReverseJoin<'m, 'a, T, S> {
         Self {
             matcher,
             index: LeftIndex { sharding, shards: Vec::new() },
-            slots: Vec::new(),
-            winners: Vec::new(),
+            origins: Vec::new(),
             kept: Vec::new(),
             counts: Counts::default(),
             memory: resources.reservation(),
@@ -163,37 +153,22 @@ impl<'m, 'a, T: Tick, S: Sides<'a>> ReverseJoin<'m, 'a, T, S> {
     }
 
     fn index_left(&mut self, workers: Workers<'_, 'a>) -> Result<()> {
-        let Self {
-            matcher,
-            index: LeftIndex { sharding, shards },
-            slots,
-            winners,
-            counts,
-            memory,
-            ..
-        } = self;
+        let Self { matcher, index, origins, kept, counts, memory } = self;
+        let LeftIndex { sharding, shards } = index;
         let Matcher { sides, context, .. } = matcher;
         let limit = context.share.memory / 2;
         let buckets = Buckets::new(context.spill_budget);
-        let mut left_rows = 0;
         let scatter = |(index, task): (usize, Task<'a, S::Part>)| {
             let rows = sides.read_left::<T>(&task()?)?;
             let counts = rows.counts;
-            let slots = Vec::from_iter((0..rows.at.len()).map(|_| AtomicU32::new(Slot::NONE.0)));
             let (keys, batch) = Probes::batch(index, rows)?;
-            Ok((buckets.scatter(&batch, &sharding.shards(&keys))?, slots, counts))
+            Ok((buckets.scatter(&batch, &sharding.shards(&keys))?, counts))
         };
-        context.pool.for_each(
-            numbered(sides.left(workers)?),
-            scatter,
-            |(scattered, part, seen)| {
-                buckets.add(scattered);
-                left_rows += part.len();
-                slots.push(part);
-                counts.left += seen;
-                reserve(memory, left_rows * INDEX_BYTES as usize, limit)
-            },
-        )?;
+        context.pool.for_each(numbered(sides.left(workers)?), scatter, |(scattered, seen)| {
+            buckets.add(scattered);
+            counts.left += seen;
+            reserve(memory, (counts.left.rows * INDEX_BYTES) as usize, limit)
+        })?;
 
         let build = |shard: usize| {
             let (rows, bytes) = buckets.size(shard);
@@ -201,100 +176,121 @@ impl<'m, 'a, T: Tick, S: Sides<'a>> ReverseJoin<'m, 'a, T, S> {
                 return Err(Retry::IndexOutgrewMemory.into());
             }
             let Some(batch) = buckets.read(shard, usize::MAX).next().transpose()? else {
-                return Ok((
-                    Shard::new(sharding, &Keys::integers(Vec::<i64>::new().into()), &[]).0,
-                    Vec::new(),
-                ));
+                let no_keys = Keys::integers(Vec::<i64>::new().into());
+                return Ok((Shard::new(sharding, &no_keys, &[]).0, Vec::new()));
             };
             let probes = Probes::<T>::of(&batch);
             let (built, order) = Shard::new(sharding, &probes.keys, &probes.at);
-            for (place, &row) in order.iter().enumerate() {
-                let (part, row) = probes.origin(row as usize);
-                slots[part as usize][row as usize].store(Slot::new(shard, place).0, Relaxed);
-            }
-            Ok((built, vec![Winner::default(); rows]))
+            Ok((built, order.iter().map(|&row| probes.origin(row as usize)).collect()))
         };
-        let mut bytes = left_rows * (size_of::<Slot>() + size_of::<Winner>());
-        context.pool.for_each((0..sharding.count()).map(Ok), build, |(shard, none_yet)| {
-            bytes += shard.memory();
+        let mut bytes = 0;
+        context.pool.for_each((0..sharding.count()).map(Ok), build, |(shard, places)| {
+            bytes += shard.memory() + size_of_val(&places[..]);
             shards.push(shard);
-            winners.push(none_yet);
+            origins.push(places);
+            kept.push(KeptRows::default());
             reserve(memory, bytes.max(memory.bytes()), limit)
         })?;
         reserve(memory, bytes, limit)
     }
 
     fn offer_right(&mut self, workers: Workers<'_, 'a>) -> Result<()> {
-        let Self { matcher, index, slots, kept, counts, memory, .. } = self;
-        let Matcher { sides, rule, right, context, .. } = matcher;
-        let limit = context.share.memory / 2;
-        let prune = |rows: KeptRows| {
-            KeptRows::of(
-                &rows.batch,
-                index.unbeaten(&rows.slots, right.times_of(&rows.batch).versions()),
-            )
-        };
-        let offer = |task: Task<'a, S::Part>| {
-            let part = sides.read_right::<T>(&task()?)?;
-            let contenders = index.offer(rule, &part.keys, right.times_of(&part.batch).versions());
-            let rows = KeptRows::of(&part.batch, contenders)?;
-            // In a part that is in time order, each row leads only until the next.
-            let are_many = rows.slots.len() > part.batch.num_rows() * 2 / 3;
-            Ok((if are_many { prune(rows)? } else { rows }, part.counts))
-        };
-        let index_bytes = memory.bytes();
-        let mut bytes = index_bytes;
-        let mut rows = 0;
-        let mut max_rows = slots.iter().map(Vec::len).sum::<usize>() * 3 / 2;
-        context.pool.for_each(sides.right(workers)?, offer, |(more, seen)| {
-            context.progress.advance(seen.rows as usize);
-            counts.right += seen;
-            bytes += more.bytes();
-            rows += more.slots.len();
-            kept.extend(Some(more).filter(|more| !more.slots.is_empty()));
-            if rows > max_rows || kept.len() > u16::MAX.into() {
-                let all = std::mem::take(kept).into_iter().map(Ok);
-                context.pool.for_each(all, prune, |unbeaten| {
-                    kept.extend(Some(unbeaten).filter(|unbeaten| !unbeaten.slots.is_empty()));
-                    Ok(())
-                })?;
-                bytes = index_bytes + kept.iter().map(KeptRows::bytes).sum::<usize>();
-                rows = kept.iter().map(|kept| kept.slots.len()).sum();
-                max_rows = max_rows.max(rows * 3 / 2);
-                if kept.len() > (u16::MAX / 2).into() {
-                    return Err(Retry::IndexOutgrewMemory.into());
-                }
-            }
-            reserve(memory, bytes, limit)
-        })
+        let Matcher { sides, context, .. } = self.matcher;
+        let index_bytes = self.memory.bytes();
+        // Every round reads the whole index, so a large index needs large rounds.
+        let round_bytes = (index_bytes / 3).max(MIN_ROUND_BYTES * context.pool.resources.workers);
+        let round_bytes = round_bytes.min(SpillBudget::limit_of(context.share.memory) / 2);
+        let mut parts = sides.right(workers)?;
+        while let Some(round) = self.gather_round(&mut parts, round_bytes)? {
+            self.offer_round(&round)?;
+            let kept_bytes: usize = self.kept.iter().map(|kept| kept.bytes).sum();
+            reserve(&mut self.memory, index_bytes + kept_bytes, context.share.memory / 2)?;
+        }
+        Ok(())
     }
 
-    fn choose_winners(&mut self) -> Result<()> {
-        let Self { matcher, index, kept, winners, counts, .. } = self;
+    /// Reads right parts until about `max_bytes` of their rows wait in their shards' buckets.
+    /// `None` if there are no more parts.
+    fn gather_round(
+        &mut self,
+        parts: &mut Tasks<'_, 'a, S::Part>,
+        max_bytes: usize,
+    ) -> Result<Option<Buckets>> {
+        let Self { matcher, index, counts, .. } = self;
+        let Matcher { sides, rule, right, context, .. } = matcher;
+        let is_cached = counts.left.rows <= CACHED_ROWS;
+        let Some(first) = parts.next() else { return Ok(None) };
+        let bytes = Cell::new(0);
+        let rest = std::iter::from_fn(|| (bytes.get() < max_bytes).then(|| parts.next())?);
+        let round = Buckets::new(context.spill_budget);
+        let scatter = |task: Task<'a, S::Part>| {
+            let mut part = sides.read_right::<T>(&task()?)?;
+            if is_cached {
+                // The whole index is quick to search, and that leaves few rows to gather.
+                let times = right.times_of(&part.batch);
+                let contenders = index.offer(rule, &part.keys, times.versions());
+                let rows = UInt32Array::from(index.unbeaten(contenders, times.versions()).rows);
+                part.keys = part.keys.take(&rows)?;
+                part.batch = take_record_batch(&part.batch, &rows)?;
+            }
+            let batch = right.keyed(&part)?;
+            let scattered = round.scatter(&batch, &index.sharding.shards(&part.keys))?;
+            Ok((scattered, batch_bytes(&batch), part.counts))
+        };
+        let parts = std::iter::once(first).chain(rest);
+        context.pool.for_each(parts, scatter, |(scattered, more_bytes, seen)| {
+            context.progress.advance(seen.rows as usize);
+            counts.right += seen;
+            bytes.set(bytes.get() + more_bytes);
+            round.add(scattered);
+            Ok(())
+        })?;
+        Ok(Some(round))
+    }
+
+    fn offer_round(&mut self, round: &Buckets) -> Result<()> {
+        let Self { matcher, index, origins, kept, .. } = self;
         let Matcher { rule, right, context, .. } = matcher;
-        let times: Vec<_> = kept.iter().map(|kept| right.times_of::<T>(&kept.batch)).collect();
-        let versions: Vec<_> = times.iter().map(|times| times.versions()).collect();
-        let unbeaten =
-            |batch: usize| Ok((batch as u16, index.unbeaten(&kept[batch].slots, versions[batch])));
-        context.pool.for_each(
-            (0..kept.len()).map(Ok),
-            unbeaten,
-            |(batch, Contenders { rows, slots })| {
-                for (&row, slot) in rows.values().iter().zip(slots) {
-                    winners[slot.shard()][slot.place()].challenge(Held { batch, row }, &versions);
+        let offer = |(shard, kept): (usize, &mut KeptRows)| {
+            index.shards[shard].prepare_for(round.size(shard).0);
+            for batch in round.read(shard, context.share.part_bytes) {
+                let RightPart { keys, batch, .. } = right.unkeyed(&batch?)?;
+                let contenders = index.offer(rule, &keys, right.times_of(&batch).versions());
+                kept.add(index, right, &batch, contenders)?;
+                if kept.slots.len() > origins[shard].len().max(kept.after_pruning * 3 / 2) {
+                    kept.prune(index, right)?;
                 }
-                Ok(())
-            },
-        )?;
-        let carry = |(shard, winners): (&Shard<T>, &mut Vec<Winner>)| {
-            shard.carry_forward(rule, &versions, winners);
+            }
+            Ok(())
+        };
+        context.pool.for_each(kept.iter_mut().enumerate().map(Ok), offer, Ok)
+    }
+
+    /// Chooses each left row's match. Each shard is freed as its matches are stored.
+    fn matches(self) -> Result<MatchesByPart> {
+        let Self { matcher, index, origins, kept, mut counts, memory: _held_until_the_end } = self;
+        let Matcher { rule, right, context, .. } = matcher;
+        let matches = MatchesByPart::new(context.spill_budget);
+        let choose = |((shard, origins), kept): ((Shard<T>, Vec<Origin>), KeptRows)| {
+            let batch = concat_batches(right.schema(), &kept.batches)?;
+            let chosen = shard.matches(rule, &kept.slots, right.times_of(&batch).versions());
             let mut counts = Counts::default();
             shard.lacking().for_each(|(key, rows)| counts.lacking.add(key, rows as u64));
-            Ok(counts)
+            let matched = origins.into_iter().zip(chosen).filter_map(|(origin, choice)| {
+                let BestMatch { row, tied } = choice?;
+                counts.matched += 1;
+                counts.tied += u64::from(tied);
+                Some((origin, row))
+            });
+            Ok((matches.scatter(right, &batch, matched)?, counts))
         };
-        context.pool.for_each(index.shards.iter().zip(winners).map(Ok), carry, |more| {
-            *counts += more;
+        let shards = index.shards.into_iter().zip(origins).zip(kept);
+        context.pool.for_each(shards.map(Ok), choose, |(scattered, more)| {
+            matches.add(scattered);
+            counts += more;
             Ok(())
-        })
+        })?;
+        matcher.count(counts);
+        Ok(matches)
     }
 }

@@ -149,12 +149,26 @@ fn cutting_the_inputs_changes_no_earlier_row() {
 
 #[test]
 fn a_few_left_rows_spill_nothing_of_a_large_right_side() {
+    let report = join_shuffled([300, 60_000], 100, 1 << 20, None);
+    assert_eq!((report.strategy, report.spilled), (Strategy::ReverseLookup, 0));
+}
+
+#[test]
+fn a_left_side_too_large_for_the_cache_meets_the_right_in_rounds() {
+    let report =
+        join_shuffled([270_000, 900_000], 60_000, 128 << 20, Some(Strategy::ReverseLookup));
+    assert_eq!(report.strategy, Strategy::ReverseLookup);
+}
+
+/// Joins this many left and right rows, in no order, and checks each match.
+fn join_shuffled(rows: [usize; 2], keys: u32, memory: usize, strategy: Option<Strategy>) -> Report {
     let folder = tempfile::tempdir().unwrap();
     let rng = &mut Rng::with_seed(1);
-    // Some left keys are on no right row, and many right rows have the same times.
-    let left: Vec<[u32; 2]> = (0..300).map(|_| [rng.u32(..120), rng.u32(..900)]).collect();
+    // Some left keys are on no right row, and some right rows have the same times.
+    let left: Vec<[u32; 2]> =
+        (0..rows[0]).map(|_| [rng.u32(..keys + keys / 5), rng.u32(..900)]).collect();
     let right: Vec<[u32; 3]> =
-        (0..60_000).map(|_| [rng.u32(..100), rng.u32(..900), rng.u32(..900)]).collect();
+        (0..rows[1]).map(|_| [rng.u32(..keys), rng.u32(..900), rng.u32(..900)]).collect();
     let write = |name: &str, header: &str, lines: Vec<String>| {
         let path = folder.path().join(name);
         fs::write(&path, format!("{header}\n{}", lines.concat())).unwrap();
@@ -180,16 +194,19 @@ fn a_few_left_rows_spill_nothing_of_a_large_right_side() {
         select: vec!["k".into(), "id".into()],
         holds_left: false,
         output: WriteOptions::new(Target::File(out.clone()), None, None).unwrap(),
-        resources: Resources::new(Some(1 << 20), Some(3), Some(folder.path().to_owned())),
-        strategy: None,
+        resources: Resources::new(Some(memory), Some(3), Some(folder.path().to_owned())),
+        strategy,
     };
     let report = join(&options, &Progress::default()).unwrap();
-    assert_eq!((report.strategy, report.spilled), (Strategy::ReverseLookup, 0));
 
+    let mut by_key = vec![Vec::new(); 2 * keys as usize];
+    for (id, &[key, known, event]) in right.iter().enumerate() {
+        by_key[key as usize].push((event, known, id));
+    }
     let line = |&[key, at]: &[u32; 2]| {
-        let seen = right.iter().enumerate().filter(|(_, [k, known, _])| *k == key && *known <= at);
-        let best = seen.max_by_key(|&(id, &[_, known, event])| (event, known, id));
-        format!("{key},{}", best.map_or(String::new(), |(id, _)| id.to_string()))
+        let best = by_key[key as usize].iter().filter(|&&(_, known, _)| known <= at).max();
+        format!("{key},{}", best.map_or(String::new(), |(_, _, id)| id.to_string()))
     };
     assert!(fs::read_to_string(out).unwrap().lines().skip(1).eq(left.iter().map(line)));
+    report
 }

@@ -16,21 +16,15 @@
 
 mod split;
 
-use std::sync::Arc;
-
-use arrow::array::{AsArray, RecordBatch, UInt32Array};
-use arrow::compute::take;
-use arrow::datatypes::UInt32Type;
+use arrow::array::RecordBatch;
 use thence_error::Result;
 use thence_kernels::{At, Rule, Tick};
-use thence_runtime::{
-    Buckets, Pool, Progress, Scattered, SpillBudget, Task, Workers, batch_bytes, batch_of, ready,
-    then,
-};
+use thence_runtime::{Buckets, Pool, Progress, Scattered, SpillBudget, Task, Workers, batch_bytes};
 
+use super::by_part::MatchesByPart;
 use super::probes::{Probes, numbered};
-use super::{MatchContext, Matched, Matcher, Matches, Sides};
-use crate::indexed::{Indexed, UNMATCHED, match_indices};
+use super::{MatchContext, Matcher, Matches, Sides};
+use crate::indexed::{Indexed, UNMATCHED};
 use crate::{Counts, RightSchema, SideCounts};
 
 /// A bucket of this size is indexed and searched mostly within the cache.
@@ -59,8 +53,7 @@ struct Joiner<'j, 'a> {
     rule: &'j Rule,
     progress: &'a Progress,
     right_row_bytes: usize,
-    /// For each left part: its matches' output columns, then the row that each is for.
-    matches: Buckets,
+    matches: MatchesByPart,
 }
 
 pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
@@ -71,7 +64,7 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     let MatchContext { pool, spill_budget, progress, .. } = context;
     let limit = matcher.context.share.part_bytes.min(64 << 20);
     let size = sides.sizes()[1];
-    let matches = Buckets::new(spill_budget);
+    let matches = MatchesByPart::new(spill_budget);
     let right_row_bytes = size.row_bytes();
     let joiner =
         Joiner { right, pool, spill_budget, limit, rule, progress, right_row_bytes, matches };
@@ -95,22 +88,7 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
         counts += split::join::<T>(&joiner, &partitioned, bucket)?;
     }
     matcher.count(counts);
-
-    let matches = joiner.matches;
-    let right = right.clone();
-    let progress = *progress;
-    Ok(then(ready(numbered(sides.left(workers)?)), move |(index, task)| {
-        let part = task()?;
-        let mut matched_rows = right.no_matched_rows();
-        let mut chosen = vec![UNMATCHED; S::rows(&part)];
-        if let Some(batch) = matches.read(index, usize::MAX).next().transpose()? {
-            let rows = batch.column(batch.num_columns() - 1).as_primitive::<UInt32Type>();
-            (0..).zip(rows.values()).for_each(|(choice, &row)| chosen[row as usize] = choice);
-            matched_rows = right.matched_rows(&batch);
-        }
-        progress.advance(chosen.len());
-        Ok(Matched { part, matched_rows, row_indices: match_indices(chosen) })
-    }))
+    joiner.matches.beside_left(matcher, workers)
 }
 
 fn partition_right<'a, T: Tick, S: Sides<'a>>(
@@ -222,21 +200,8 @@ impl Joiner<'_, '_> {
     ) -> Result<Scattered> {
         let Self { rule, right, .. } = self;
         let matches = indexed.probe(rule, &probes.keys, At(&probes.at), None, counts);
-        let mut chosen = Vec::new();
-        let mut parts = Vec::new();
-        let mut rows = Vec::new();
-        for (probe, &choice) in
-            matches.iter().enumerate().filter(|(_, choice)| **choice != UNMATCHED)
-        {
-            let (part, row) = probes.origin(probe);
-            chosen.push(choice);
-            parts.push(part);
-            rows.push(row);
-        }
-        let chosen = UInt32Array::from(chosen);
-        let output = right.output_of(&indexed.batch).iter().map(|array| take(array, &chosen, None));
-        let mut arrays = output.collect::<Result<Vec<_>, _>>()?;
-        arrays.push(Arc::new(UInt32Array::from(rows)));
-        self.matches.scatter(&batch_of(arrays)?, &parts)
+        let matched = matches.into_iter().enumerate().filter(|&(_, choice)| choice != UNMATCHED);
+        let matched = matched.map(|(probe, choice)| (probes.origin(probe), choice));
+        self.matches.scatter(right, &indexed.batch, matched)
     }
 }
