@@ -159,6 +159,11 @@ DIFFERENCES = {
         "^(var|stddev|covar|corr|regr)", is_wild, lambda ours, _: any(map(is_nan, leaves(ours)))
     ),
     "are exact until": Allowed("^(covar|corr|regr|skewness)", answers=is_near_zero),
+    # Over a whole table, DuckDB settles a tie of small integers by the least, not the first.
+    "`mode` follow the": Allowed(
+        r"^mode\((u?tinyint|u?smallint|boolean)",
+        answers=lambda ours, theirs: isinstance(ours, int) and theirs < ours,
+    ),
     "A quantile of decimals": Allowed(r"quantile_cont\(decimal"),
     "mean of elapsed times": Allowed(r"avg\(elapsed", answers=within(1_000_000)),
     "a quantile of timestamps is rounded": Allowed(
