@@ -46,8 +46,9 @@ const MAX_KEY_ROWS: u64 = 256;
 pub(super) fn suits([left, right]: [Size; 2], sample: &Keys, memory: usize) -> bool {
     let row_bytes = INDEX_BYTES + 2 * right.row_bytes() as u64;
     let would_spill = right.bytes > SpillBudget::limit_of(memory) as u64;
+    // A round takes the spill budget, so the index and the contenders may have as much again.
     left.rows <= right.rows / if would_spill { 4 } else { 16 }
-        && left.rows.saturating_mul(row_bytes) <= memory as u64 / 2
+        && left.rows.saturating_mul(row_bytes) <= SpillBudget::limit_of(memory) as u64
         && (left.rows <= CACHED_ROWS || rows_sharing_a_key(sample, left.rows) <= MAX_KEY_ROWS)
 }
 
