@@ -8,9 +8,10 @@ use arrow::compute::filter_record_batch;
 use arrow::datatypes::UInt64Type;
 use thence_error::Result;
 use thence_kernels::{Keys, Tick};
-use thence_runtime::batch_of;
+use thence_runtime::{Buckets, Scattered, batch_of};
 
 use super::LeftRows;
+use crate::SideCounts;
 use crate::arrays::{ticks, ticks_array};
 
 /// Where a left row came from: the index of its part, and its row there.
@@ -28,15 +29,23 @@ pub(super) struct Probes<T: Tick> {
 }
 
 impl<T: Tick> Probes<T> {
-    /// Returns those rows of a part that can match: their keys, and the batch to store.
-    pub fn batch(part: usize, rows: LeftRows<T>) -> Result<(Keys, RecordBatch)> {
-        let LeftRows { keys, at, valid, .. } = rows;
+    /// Stores those rows of a part that can match, in the buckets that `buckets_of` gives their keys.
+    pub fn scatter(
+        part: usize,
+        rows: LeftRows<T>,
+        buckets: &Buckets,
+        buckets_of: impl Fn(&Keys) -> Vec<u32>,
+    ) -> Result<(Scattered, SideCounts)> {
+        let LeftRows { mut keys, at, valid, counts } = rows;
         let origins = (0..at.len() as u64).map(|row| (part as u64) << 32 | row);
         let origins = Arc::new(UInt64Array::from_iter_values(origins));
-        let batch = batch_of(vec![keys.to_array()?, ticks_array(at), origins])?;
-        let Some(valid) = valid else { return Ok((keys, batch)) };
-        let keep = BooleanArray::from(valid.into_inner());
-        Ok((keys.filter(&keep)?, filter_record_batch(&batch, &keep)?))
+        let mut batch = batch_of(vec![keys.to_array()?, ticks_array(at), origins])?;
+        if let Some(valid) = valid {
+            let keep = BooleanArray::from(valid.into_inner());
+            keys = keys.filter(&keep)?;
+            batch = filter_record_batch(&batch, &keep)?;
+        }
+        Ok((buckets.scatter(&batch, &buckets_of(&keys))?, counts))
     }
 
     pub fn of(batch: &RecordBatch) -> Self {

@@ -9,6 +9,7 @@
 //! the right rows that may still win, which are about as many as the left rows.
 
 use std::cell::Cell;
+use std::iter::Fuse;
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
@@ -161,9 +162,7 @@ impl<'m, 'a, T: Tick, S: Sides<'a>> ReverseJoin<'m, 'a, T, S> {
         let buckets = Buckets::new(context.spill_budget);
         let scatter = |(index, task): (usize, Task<'a, S::Part>)| {
             let rows = sides.read_left::<T>(&task()?)?;
-            let counts = rows.counts;
-            let (keys, batch) = Probes::batch(index, rows)?;
-            Ok((buckets.scatter(&batch, &sharding.shards(&keys))?, counts))
+            Probes::scatter(index, rows, &buckets, |keys| sharding.shards(keys))
         };
         context.pool.for_each(numbered(sides.left(workers)?), scatter, |(scattered, seen)| {
             buckets.add(scattered);
@@ -201,7 +200,7 @@ impl<'m, 'a, T: Tick, S: Sides<'a>> ReverseJoin<'m, 'a, T, S> {
         // Every round reads the whole index, so a large index needs large rounds.
         let round_bytes = (index_bytes / 3).max(MIN_ROUND_BYTES * context.pool.resources.workers);
         let round_bytes = round_bytes.min(SpillBudget::limit_of(context.share.memory) / 2);
-        let mut parts = sides.right(workers)?;
+        let mut parts = sides.right(workers)?.fuse();
         while let Some(round) = self.gather_round(&mut parts, round_bytes)? {
             self.offer_round(&round)?;
             let kept_bytes: usize = self.kept.iter().map(|kept| kept.bytes).sum();
@@ -214,7 +213,7 @@ impl<'m, 'a, T: Tick, S: Sides<'a>> ReverseJoin<'m, 'a, T, S> {
     /// `None` if there are no more parts.
     fn gather_round(
         &mut self,
-        parts: &mut Tasks<'_, 'a, S::Part>,
+        parts: &mut Fuse<Tasks<'_, 'a, S::Part>>,
         max_bytes: usize,
     ) -> Result<Option<Buckets>> {
         let Self { matcher, index, counts, .. } = self;

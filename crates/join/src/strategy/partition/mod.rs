@@ -113,9 +113,7 @@ fn partition_left<'a, T: Tick, S: Sides<'a>>(
     let buckets = Buckets::new(context.spill_budget);
     let scatter = |(index, task): (usize, Task<'a, S::Part>)| {
         let rows = sides.read_left::<T>(&task()?)?;
-        let counts = rows.counts;
-        let (keys, batch) = Probes::batch(index, rows)?;
-        Ok((buckets.scatter(&batch, &keys.buckets(count, 0))?, counts))
+        Probes::scatter(index, rows, &buckets, |keys| keys.buckets(count, 0))
     };
     let counts = gather(numbered(sides.left(workers)?), scatter, &buckets, context)?;
     Ok((buckets, counts))
