@@ -6,6 +6,7 @@ words are not there. `REFUSALS` are the errors that thence may give where DuckDB
 
 import math
 import re
+import statistics
 from dataclasses import dataclass
 
 from engines import Refused
@@ -159,11 +160,6 @@ DIFFERENCES = {
         "^(var|stddev|covar|corr|regr)", is_wild, lambda ours, _: any(map(is_nan, leaves(ours)))
     ),
     "are exact until": Allowed("^(covar|corr|regr|skewness)", answers=is_near_zero),
-    # Over a whole table, DuckDB settles a tie of small integers by the least, not the first.
-    "`mode` follow the": Allowed(
-        r"^mode\((u?tinyint|u?smallint|boolean)",
-        answers=lambda ours, theirs: isinstance(ours, int) and theirs < ours,
-    ),
     "A quantile of decimals": Allowed(r"quantile_cont\(decimal"),
     "mean of elapsed times": Allowed(r"avg\(elapsed", answers=within(1_000_000)),
     "a quantile of timestamps is rounded": Allowed(
@@ -189,8 +185,18 @@ REFUSALS = [
 ]
 
 
+def is_tied_mode(difference):
+    """Of a whole table's commonest small integers, DuckDB gives the least, and we the first."""
+    is_small = re.search(r"^mode\((u?tinyint|u?smallint|boolean)", str(difference.case))
+    if not is_small or difference.mode != " FROM given":
+        return False
+    tied = statistics.multimode(v for v in leaves(difference.arguments) if v is not None)
+    return bool(tied) and (difference.ours, difference.theirs) == (tied[0], min(tied))
+
+
 def is_documented(difference):
     if isinstance(difference.ours, Refused):
         is_listed = any(re.search(words, str(difference.ours)) for words in REFUSALS)
         return is_listed or INFINITE_TIME.covers(difference) or NOT_UTF8.covers(difference)
-    return any(allowed.covers(difference) for allowed in DIFFERENCES.values())
+    is_allowed = any(allowed.covers(difference) for allowed in DIFFERENCES.values())
+    return is_allowed or is_tied_mode(difference)
