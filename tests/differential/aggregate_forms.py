@@ -40,6 +40,13 @@ AGGREGATES = [
     "mad({modest}::DOUBLE)",
     "<geomean|geometric_mean>({count})",
     "<quantile|quantile_disc>({small}, <0|0.3|0.5|1>)",
+    "quantile_disc({flat}, 0.7)",
+    "<min|max>(DISTINCT {small})",
+    ("json_group_array({small})", "to_json(list({0}))::VARCHAR"),
+    (
+        "json_group_object('k', {small})",
+        "'{' || string_agg('\"k\":' || coalesce({0}::VARCHAR, 'null')) || '}'",
+    ),
     "<argmax|argmin>({text}, {small})",
     "arbitrary({text})",
     "countif({boolean})",

@@ -341,6 +341,8 @@ NESTED = [
         "list_transform({0}, lambda x: x * 2 // 3)",
     ),
     (f"{EITHER}_filter({{doubles}}, x -> x > 0.5)", "list_filter({0}, lambda x: x > 0.5)"),
+    "[x // 2 FOR x IN {integers}<| IF x > 1>]",
+    "({text}).trim().left({count})",
     (f"{EITHER}_first({{integers}}, x -> x > 1)", "list_filter({0}, lambda x: x > 1)[1]"),
     (
         "<|list_|array_>any_match({vector}, x -> x > 1)",
@@ -364,6 +366,16 @@ JSON = [
     f"json_extract({DOCUMENT}, '<a|$.a[4]|$.a[3]|z>')::VARCHAR",
     f"({DOCUMENT} -> 'a' ->> {{count}})",
     "json_valid({text})",
+    f"<json_extract_string|json_type>({DOCUMENT}, '<$.a[*]|$.a[*].b|$.*[1]|$.z[*]|$.*.*>')",
+    f"json({DOCUMENT} -> 'a')::VARCHAR",
+    *(
+        f"<to_json|json_quote|json_array>({{{pool}}})::VARCHAR"
+        for pool in ["text", "integer", "boolean", "date", "integers", "struct", "map"]
+    ),
+    "array_to_json({integers})::VARCHAR",
+    "row_to_json({struct})::VARCHAR",
+    "json_object('a', {text}, 'b', json_array({small}, to_json({integers})))::VARCHAR",
+    "({integers}::JSON)::VARCHAR",
 ]
 
 FORMS = OPERATORS + CASTS + CONDITIONALS + MATHEMATICS + TEXT + TIMES + NESTED + JSON

@@ -1,6 +1,8 @@
 """Window functions and float aggregates, against pandas and exact arithmetic."""
 
+import math
 import statistics
+from collections import Counter
 from fractions import Fraction
 
 import numpy as np
@@ -55,6 +57,45 @@ def test_a_quantile_of_a_long_frame_agrees_with_pandas():
     np.testing.assert_allclose(ours.q, frame.x.rolling(1_500, min_periods=1).quantile(0.3))
 
 
+def deviation(values):
+    return np.median(np.abs(values - np.median(values)))
+
+
+def commonest(values):
+    return Counter(values).most_common(1)[0][0]
+
+
+@pytest.mark.parametrize("frame", [7, 1_200, None], ids=["short", "long", "growing"])
+@pytest.mark.parametrize(
+    ("call", "model"),
+    [
+        ("median(x)", np.median),
+        ("quantile_cont(x, 0.9)", lambda values: np.quantile(values, 0.9)),
+        ("quantile_disc(x, 0.25)", lambda values: np.quantile(values, 0.25, method="inverted_cdf")),
+        ("median(x::DECIMAL(9, 3))", np.median),
+        ("mad(x)", deviation),
+        ("mode(x)", commonest),
+        ("sum(DISTINCT x)", lambda values: math.fsum(set(values))),
+        ("avg(DISTINCT x)", lambda values: math.fsum(set(values)) / len(set(values))),
+        ("sum(DISTINCT round(x * 100)::BIGINT)", lambda values: sum(set(np.round(values * 100)))),
+    ],
+)
+def test_an_aggregate_that_needs_every_value_agrees_with_numpy(call, model, frame):
+    given = rows(5, 2_500).round({"x": 2}).dropna()
+    start = "UNBOUNDED" if frame is None else frame - 1
+    ours = result(f"SELECT {call} OVER (ROWS {start} PRECEDING) AS v FROM t", given).v
+    theirs = given.x.rolling(frame or len(given), min_periods=1).apply(model, raw=True)
+    np.testing.assert_allclose(ours.astype(float), theirs, rtol=0 if "DISTINCT" in call else 1e-12)
+
+
+def test_a_moving_kurtosis_agrees_with_pandas_and_forgets_an_outlier():
+    given = rows(6, 400).dropna().reset_index()
+    theirs = given.x.rolling(30).apply(pd.Series.kurt)
+    given.loc[10, "x"] = 1e18
+    ours = result("SELECT kurtosis(x) OVER (ROWS 29 PRECEDING) AS v FROM t", given).v
+    np.testing.assert_allclose(ours[40:], theirs[40:], atol=1e-9)
+
+
 def test_float_aggregates_are_exact_in_any_order():
     rng = np.random.default_rng(3)
     x, y = rng.normal(size=(2, 3_000)) * 10.0 ** rng.integers(-12, 13, (2, 3_000))
@@ -79,6 +120,9 @@ def test_a_partition_larger_than_memory_gives_the_same_rows(window):
         "median(x) OVER (w ROWS BETWEEN 5 FOLLOWING AND 9 FOLLOWING)",
         "stddev(x) OVER (w ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)",
         "last_value(x) OVER (w ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)",
+        "median(x) OVER (w ROWS UNBOUNDED PRECEDING)", "mad(x) OVER (w ROWS 50 PRECEDING)",
+        "kurtosis(x) OVER (w ROWS 50 PRECEDING)", "sum(DISTINCT round(x, 2)) OVER w",
+        "quantile_disc(ts, 0.2) OVER (w ROWS 9 PRECEDING)",
         "lag(x, k) OVER w", "lead(x, 40 - 30 * k IGNORE NULLS) OVER w",
         "avg(x) OVER (w ROWS BETWEEN 70 PRECEDING AND 90 FOLLOWING EXCLUDE CURRENT ROW)",
         "stddev(x) OVER (w ROWS BETWEEN 30 PRECEDING AND 30 FOLLOWING EXCLUDE TIES)",
@@ -107,5 +151,7 @@ def test_a_quantile_of_a_whole_partition_spills():
 
 
 def test_one_groups_quantile_spills():
-    query = "SELECT quantile_cont(i * 7919 % 400001, 0.333) FROM range(400001)"
-    assert list(thence.connect(memory="2MB").sql(query).rows()) == [(pytest.approx(133_200),)]
+    query = """SELECT quantile_cont(x, 0.333), quantile_disc(x, 0.25)
+               FROM (SELECT i * 7919 % 400001 AS x FROM range(400001))"""
+    expected = [(pytest.approx(133_200), 100_000)]
+    assert list(thence.connect(memory="2MB").sql(query).rows()) == expected

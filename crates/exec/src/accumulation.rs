@@ -20,10 +20,14 @@ use thence_functions::order::{canonical, has_sort_form, normal};
 use thence_functions::{MapDataFusionError, exactly, external, fit_results};
 use thence_kernels::KeyTable;
 
-use crate::accumulators::{ContinuousPercentile, Dispersion, Extreme, Quantile, Regression};
+use crate::accumulators::{Dispersion, Extreme, Regression};
 use crate::batch::record;
+use crate::distinct_totals::DistinctTotal;
 use crate::exact_groups::{ExactGroup, ExactGroups};
 use crate::expression::with_types;
+use crate::quantiles::{
+    DiscreteQuantile, OrderStatistic, SortedDecimals, SortedFloats, SortedValues,
+};
 use crate::{Batch, keys};
 
 /// A compiled aggregate call: the function, and the input columns that it reads.
@@ -108,7 +112,10 @@ impl Aggregate {
         Ok(match (name, &self.data_type) {
             ("min" | "max", DataType::Float64) => extremes::<Float64Type>(name),
             ("min" | "max", DataType::Float32) => extremes::<Float32Type>(name),
-            _ if function.groups_accumulator_supported() && ours(&function)?.is_none() => {
+            // Ours of a median is quicker only where it is read again and again.
+            _ if function.groups_accumulator_supported()
+                && (name == "median" || ours(&function)?.is_none()) =>
+            {
                 function.create_groups_accumulator().map_df_err()?
             }
             _ => Box::new(GroupsAccumulatorAdapter::new(move || {
@@ -165,12 +172,21 @@ fn ours(function: &AggregateFunctionExpr) -> Result<Option<Box<dyn Accumulator>>
             }))
         }
         _ if let Some(regression) = Regression::named(name) => Some(Box::new(regression)),
-        "percentile_cont" if function.is_distinct() => {
+        "percentile_cont" | "quantile_disc" | "mad" if function.is_distinct() => {
             return Err(query_error("a quantile of DISTINCT values cannot be a window function"));
         }
-        "percentile_cont" => Quantile::of(function)?.map(|quantile| {
-            Box::new(ContinuousPercentile { quantile, data_type, values: Vec::new() }) as _
-        }),
+        "median" if function.is_distinct() => None,
+        "median" if matches!(data_type, DataType::Decimal128(..)) => {
+            Some(Box::new(SortedDecimals { data_type, digits: Default::default() }))
+        }
+        "median" if !data_type.is_floating() => None,
+        _ if let Some(statistic) = OrderStatistic::of(function)? => {
+            Some(Box::new(SortedFloats::new(statistic, data_type)))
+        }
+        _ if let Some(quantile) = DiscreteQuantile::of(function)? => {
+            Some(Box::new(SortedValues::new(quantile, data_type)))
+        }
+        _ if let Some(total) = DistinctTotal::of(function).map_df_err()? => Some(Box::new(total)),
         _ => Dispersion::named(name)
             .filter(|_| !function.is_distinct())
             .map(|spread| Box::new(spread) as _),

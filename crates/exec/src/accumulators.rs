@@ -4,15 +4,11 @@
 
 use std::cmp::Ordering;
 
-use arrow::array::{Array, ArrayRef, AsArray, Float64Array};
+use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::{cast, concat};
-use arrow::datatypes::{DataType, Float64Type, UInt64Type};
-use datafusion_common::utils::SingleRowListArrayBuilder;
+use arrow::datatypes::{Float64Type, UInt64Type};
 use datafusion_common::{Result, ScalarValue, internal_err};
 use datafusion_expr::Accumulator;
-use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
-use datafusion_physical_expr::expressions::Literal;
-use thence_error::query_error;
 use thence_functions::external;
 use thence_functions::order::{ASCENDING, canonical, sort_form};
 use thence_kernels::sliding::Comoments;
@@ -128,89 +124,6 @@ impl Accumulator for Extreme {
 
     fn size(&self) -> usize {
         size_of::<Self>() + self.best.size()
-    }
-}
-
-/// The share of the values that lie below a continuous quantile.
-#[derive(Clone, Copy, Debug)]
-pub struct Quantile(f64);
-
-impl Quantile {
-    /// Returns the quantile that a call of `median` or `percentile_cont` asks for.
-    pub fn of(function: &AggregateFunctionExpr) -> thence_error::Result<Option<Self>> {
-        match function.fun().name() {
-            "median" => return Ok(Some(Self(0.5))),
-            "percentile_cont" => {}
-            _ => return Ok(None),
-        }
-        let share =
-            function.expressions()[1].downcast_ref::<Literal>().map(|share| share.value().clone());
-        let Some(ScalarValue::Float64(Some(share @ 0.0..=1.0))) = share else {
-            return Err(query_error("a quantile is a constant from 0 to 1"));
-        };
-        let is_descending = function.order_bys().first().is_some_and(|key| key.options.descending);
-        Ok(Some(Self(if is_descending { 1.0 - share } else { share })))
-    }
-
-    /// The sorted indices of the two among `count` values that the quantile lies between.
-    #[inline]
-    pub fn ranks(self, count: usize) -> Option<[usize; 2]> {
-        let rank = self.0 * count.checked_sub(1)? as f64;
-        let below = rank as i64;
-        Some([below as usize, below as usize + usize::from(rank > below as f64)])
-    }
-
-    /// Interpolates the quantile of `count` values. `at` gives the value at each sorted index.
-    #[inline]
-    pub fn among(self, count: usize, at: impl FnMut(usize) -> f64) -> Option<f64> {
-        let ranks = self.ranks(count)?;
-        let [low, high] = ranks.map(at);
-        let share = self.0 * (count - 1) as f64 - ranks[0] as f64;
-        Some(match low + (high - low) * share {
-            _ if share == 0.0 => low,
-            _ if share == 0.5 => low.midpoint(high),
-            between if between.is_finite() => between,
-            _ => low * (1.0 - share) + high * share,
-        })
-    }
-}
-
-/// `percentile_cont`. DataFusion's interpolates to six digits.
-#[derive(Debug)]
-pub struct ContinuousPercentile {
-    pub quantile: Quantile,
-    pub data_type: DataType,
-    pub values: Vec<f64>,
-}
-
-impl Accumulator for ContinuousPercentile {
-    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        let floats = canonical(&cast(&values[0], &DataType::Float64)?);
-        self.values.extend(floats.as_primitive::<Float64Type>().iter().flatten());
-        Ok(())
-    }
-
-    fn evaluate(&mut self) -> Result<ScalarValue> {
-        let count = self.values.len();
-        let at = |index| *self.values.select_nth_unstable_by(index, f64::total_cmp).1;
-        ScalarValue::from(self.quantile.among(count, at)).cast_to(&self.data_type)
-    }
-
-    fn state(&mut self) -> Result<Vec<ScalarValue>> {
-        let values = cast(&Float64Array::from(self.values.clone()), &self.data_type)?;
-        Ok(vec![SingleRowListArrayBuilder::new(values).build_list_scalar()])
-    }
-
-    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
-        states[0]
-            .as_list::<i32>()
-            .iter()
-            .flatten()
-            .try_for_each(|values| self.update_batch(&[values]))
-    }
-
-    fn size(&self) -> usize {
-        size_of::<Self>() + self.values.capacity() * size_of::<f64>()
     }
 }
 

@@ -100,7 +100,7 @@ impl Expression {
         Ok(Self {
             physical: physical(&expr, &input_schema)?,
             data_type: plain_type(&expr.get_type(&input_schema).map_df_err()?),
-            text: expr.schema_name().to_string(),
+            text: thence_functions::text_of(&expr),
             column: matches!(expr, Expr::Column(_)).then(|| inputs[0]),
             is_volatile: expr.is_volatile(),
             risk: thence_functions::risk(&expr, &input_schema),

@@ -19,8 +19,8 @@ use thence_runtime::{Buckets, batch_of, ready, then};
 
 use crate::QueryContext;
 use crate::accumulation::{Accumulation, AccumulationMode, Aggregate};
-use crate::accumulators::Quantile;
 use crate::context::too_large;
+use crate::quantiles::{DiscreteQuantile, Quantile};
 use crate::sorter::Sorter;
 use crate::spool::numbers;
 
@@ -36,12 +36,12 @@ pub fn aggregate(
     let bytes = query.piece_bytes() / 4;
     let name = aggregate.function.fun().name();
     let quantile = Quantile::of(&aggregate.function)?.filter(|_| name != "median");
-    let can_sort = match quantile {
-        Some(_) => !aggregate.is_distinct,
-        None => {
-            aggregate.arguments.len() == 1
-                && (aggregate.is_distinct != matches!(name, "median" | "mode"))
-        }
+    let discrete = DiscreteQuantile::of(&aggregate.function)?;
+    let can_sort = if quantile.is_some() || discrete.is_some() {
+        !aggregate.is_distinct
+    } else {
+        aggregate.arguments.len() == 1
+            && (aggregate.is_distinct != matches!(name, "median" | "mode"))
     };
     let limit = if can_sort { query.piece_bytes() } else { query.share.memory / 2 };
     let mut memory = query.pool.resources.reservation();
@@ -73,7 +73,11 @@ pub fn aggregate(
     let values = then(ready(buckets.pieces(bucket, bytes).into_iter().map(Ok)), present);
     let sorter = Sorter::of(values, query, vec![(0, SortOptions::default())])?;
     let count = sorter.rows();
-    if let Some(quantile) = quantile {
+    if let Some(rank) = discrete.and_then(|discrete| discrete.rank(count)) {
+        let found =
+            query.pool.scope(|workers| at_ranks(workers.run(sorter.finish()?), [rank; 2]))?;
+        return exactly(&canonical(&found), &aggregate.data_type);
+    } else if let Some(quantile) = quantile {
         let ranks = quantile.ranks(count).expect("it has many values");
         let found = query.pool.scope(|workers| at_ranks(workers.run(sorter.finish()?), ranks))?;
         let found = canonical(&exactly(&found, &DataType::Float64)?);

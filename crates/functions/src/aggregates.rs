@@ -1,6 +1,7 @@
 //! The aggregates that DataFusion lacks: mode, skewness, the k least or greatest, and the
 //! `arg_min` and `arg_max` of a frame.
 
+use std::cmp::Reverse;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
@@ -106,6 +107,7 @@ impl AggregateUDFImpl for Ours {
                 item,
                 counts: HashMap::default(),
                 spellings: HashMap::default(),
+                best: None,
                 bytes: 0,
                 seen: 0,
             }),
@@ -132,6 +134,9 @@ fn list(values: &[ScalarValue], item: &DataType) -> ScalarValue {
     ScalarValue::List(ScalarValue::new_list(values, item, true))
 }
 
+/// A value's count and when it was first seen, in a form in which the mode's is the greatest.
+type Standing = (i64, Reverse<usize>);
+
 /// The accumulator of `mode`. Of values that are equally common, it gives the first to appear.
 #[derive(Debug)]
 struct Mode {
@@ -140,6 +145,8 @@ struct Mode {
     counts: HashMap<ScalarValue, (i64, usize)>,
     /// Each value that was not spelled in its normal form, keyed by when it was first seen.
     spellings: HashMap<usize, ScalarValue>,
+    /// The key of the commonest value, so that a running mode need not search for it.
+    best: Option<(Standing, ScalarValue)>,
     bytes: usize,
     seen: usize,
 }
@@ -152,8 +159,8 @@ impl Mode {
             |(row, _): &(usize, i64)| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(*row));
         for (row, count) in (0..values.len()).zip(counts).filter(is_present) {
             self.seen += 1;
-            match self.counts.entry(ScalarValue::try_from_array(&keys, row)?) {
-                Entry::Occupied(mut entry) => entry.get_mut().0 += count,
+            let mut entry = match self.counts.entry(ScalarValue::try_from_array(&keys, row)?) {
+                Entry::Occupied(entry) => entry,
                 Entry::Vacant(entry) => {
                     let spelled = (!Arc::ptr_eq(values, &keys))
                         .then(|| ScalarValue::try_from_array(values, row));
@@ -161,8 +168,15 @@ impl Mode {
                     self.bytes += entry.key().size() - size_of::<ScalarValue>();
                     self.bytes += spelled.as_ref().map_or(0, ScalarValue::size);
                     self.spellings.extend(spelled.map(|spelled| (self.seen, spelled)));
-                    entry.insert((count, self.seen));
+                    entry.insert_entry((0, self.seen))
                 }
+            };
+            entry.get_mut().0 += count;
+            let standing = (entry.get().0, Reverse(entry.get().1));
+            match &mut self.best {
+                Some((best, _)) if best.1 == standing.1 => *best = standing,
+                Some((best, _)) if *best > standing => {}
+                best => *best = Some((standing, entry.key().clone())),
             }
         }
         Ok(())
@@ -175,9 +189,10 @@ impl Accumulator for Mode {
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        let best = self.counts.iter().min_by_key(|(_, (count, first))| (-count, *first));
-        match best {
-            Some((key, (_, first))) => Ok(self.spellings.get(first).unwrap_or(key).clone()),
+        match &self.best {
+            Some(((_, Reverse(first)), key)) => {
+                Ok(self.spellings.get(first).unwrap_or(key).clone())
+            }
             None => ScalarValue::try_from(&self.item),
         }
     }

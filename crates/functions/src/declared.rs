@@ -2,12 +2,15 @@
 
 use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion_common::{Result, internal_err, plan_err};
-use datafusion_expr::function::{AccumulatorArgs, PartitionEvaluatorArgs, WindowUDFFieldArgs};
+use datafusion_expr::function::{
+    AccumulatorArgs, PartitionEvaluatorArgs, StateFieldsArgs, WindowUDFFieldArgs,
+};
 use datafusion_expr::{
     Accumulator, AggregateUDF, AggregateUDFImpl, PartitionEvaluator, Signature, Volatility,
     WindowUDF, WindowUDFImpl,
 };
 
+use crate::native::takes_number;
 use crate::types;
 
 /// The names of the two steps of a float sum that is taken in parts. The first gives a count and an
@@ -40,6 +43,47 @@ impl AggregateUDFImpl for SumStep {
 
     fn accumulator(&self, _: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
         internal_err!("{} is computed only by groups", self.0)
+    }
+}
+
+/// `mad` or `quantile_disc`. The state of each is a list of its values.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct OrderStatistic(&'static str, Signature);
+
+pub fn order_statistics() -> [AggregateUDF; 2] {
+    ["mad", "quantile_disc"]
+        .map(|name| OrderStatistic(name, Signature::user_defined(Volatility::Immutable)).into())
+}
+
+impl AggregateUDFImpl for OrderStatistic {
+    fn name(&self) -> &str {
+        self.0
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.1
+    }
+
+    fn coerce_types(&self, given: &[DataType]) -> Result<Vec<DataType>> {
+        match (self.0, given) {
+            ("mad", [x]) if takes_number(x) => Ok(vec![DataType::Float64]),
+            ("mad", _) => plan_err!("mad takes one number"),
+            (_, [x, share]) if takes_number(share) => Ok(vec![x.clone(), DataType::Float64]),
+            (name, _) => plan_err!("{name} takes a value, and a share from 0 to 1"),
+        }
+    }
+
+    fn return_type(&self, given: &[DataType]) -> Result<DataType> {
+        Ok(given[0].clone())
+    }
+
+    fn state_fields(&self, arguments: StateFieldsArgs) -> Result<Vec<FieldRef>> {
+        let values = DataType::new_list(arguments.return_type().clone(), true);
+        Ok(vec![Field::new(arguments.name, values, true).into()])
+    }
+
+    fn accumulator(&self, _: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
+        internal_err!("{} is computed only by our operators", self.0)
     }
 }
 

@@ -1,11 +1,14 @@
 //! Functions on JSON, which is held as text. Numbers keep the digits that they were written with.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, Int64Array, ListBuilder, StringArray, StringBuilder};
-use arrow::datatypes::DataType;
+use arrow::array::{
+    ArrayRef, BooleanArray, Int64Array, ListArray, ListBuilder, StringArray, StringBuilder,
+};
+use arrow::buffer::OffsetBuffer;
+use arrow::datatypes::{DataType, Field};
 use datafusion_expr::ScalarUDF;
+use indexmap::IndexMap;
 use serde_json::value::RawValue;
 use thence_error::{Error, Result, query_error};
 use thence_files::text::quote;
@@ -18,14 +21,18 @@ enum Step {
     Key(String),
     /// An array's index. If it is negative, it counts from the end.
     Index(i64),
+    /// Every value of an object.
+    AllKeys,
+    /// Every item of an array.
+    AllItems,
 }
 
 fn bad_path(path: &str) -> Error {
-    query_error(format!("{} is not a path to one JSON value", quote(path)))
-        .help("write a key, or a path such as '$.a.b[0]' or '/a/b/0'")
+    query_error(format!("{} is not a JSON path", quote(path)))
+        .help("write a key, or a path such as '$.a.b[0]', '$.a[*].b' or '/a/b/0'")
 }
 
-/// Parses a key, a JSON Pointer, or a JSONPath that has no wildcards.
+/// Parses a key, a JSON Pointer, or a JSONPath.
 fn steps(path: &str) -> Result<Vec<Step>> {
     if let Some(pointer) = path.strip_prefix('/') {
         let key = |key: &str| Step::Key(key.replace("~1", "/").replace("~0", "~"));
@@ -47,11 +54,27 @@ fn next_step(path: &str) -> Option<(Step, &str)> {
         Some((Step::Key(key.into()), rest))
     } else if let Some(bare) = path.strip_prefix('.') {
         let (key, rest) = bare.split_at(bare.find(['.', '[']).unwrap_or(bare.len()));
-        (!matches!(key, "" | "*" | "**")).then(|| (Step::Key(key.into()), rest))
+        match key {
+            "" | "**" => None,
+            "*" => Some((Step::AllKeys, rest)),
+            _ => Some((Step::Key(key.into()), rest)),
+        }
+    } else if let Some(rest) = path.strip_prefix("[*]") {
+        Some((Step::AllItems, rest))
     } else {
         let (index, rest) = path.strip_prefix('[')?.split_once(']')?;
         Some((Step::Index(index.trim_start_matches('#').parse().ok()?), rest))
     }
+}
+
+/// Whether a path can lead to many values.
+fn has_wildcard(steps: &[Step]) -> bool {
+    steps.iter().any(|step| matches!(step, Step::AllKeys | Step::AllItems))
+}
+
+/// An object's keys and values, in the order in which they were written.
+fn entries(value: &RawValue) -> IndexMap<String, &RawValue> {
+    serde_json::from_str(value.get()).unwrap_or_default()
 }
 
 fn items(value: &RawValue) -> Vec<&RawValue> {
@@ -60,29 +83,40 @@ fn items(value: &RawValue) -> Vec<&RawValue> {
 
 fn child<'a>(value: &'a RawValue, step: &Step) -> Option<&'a RawValue> {
     let index = match step {
-        Step::Key(key) if value.get().starts_with('{') => {
-            return serde_json::from_str::<BTreeMap<String, &RawValue>>(value.get())
-                .ok()?
-                .remove(key);
-        }
+        Step::Key(key) if value.get().starts_with('{') => return entries(value).swap_remove(key),
         Step::Key(key) => key.parse().ok()?,
         Step::Index(index) => *index,
+        Step::AllKeys | Step::AllItems => return None,
     };
     let items = items(value);
     let from_start = if index < 0 { index + items.len() as i64 } else { index };
     items.get(usize::try_from(from_start).ok()?).copied()
 }
 
-/// Returns the value at each row's path. The outer `None` is for a null argument, and the inner
-/// for a path that leads nowhere.
-fn found<'a>(call: &Call<'a>) -> Result<Vec<Option<Option<&'a RawValue>>>> {
+/// The values that a path leads to, in the document's order.
+fn descendants<'a>(root: &'a RawValue, steps: &[Step]) -> Vec<&'a RawValue> {
+    let children = |value, step: &Step| match step {
+        Step::AllKeys => entries(value).into_values().collect(),
+        Step::AllItems => items(value),
+        _ => Vec::from_iter(child(value, step)),
+    };
+    steps.iter().fold(vec![root], |values, step| {
+        values.into_iter().flat_map(|value| children(value, step)).collect()
+    })
+}
+
+/// Follows each row's path from the root of its document. A null argument gives `None`.
+fn follow<'a, T>(
+    call: &Call<'a>,
+    find: impl Fn(&'a RawValue, &[Step]) -> Result<T>,
+) -> Result<Vec<Option<T>>> {
     let mut last = None;
     let mut find = |(text, path): (&'a str, &'a str)| {
         let root: &RawValue = serde_json::from_str(text).map_err(|cause| {
             query_error(format!("{} is not JSON: {cause}", quote(text)))
                 .help("keep the rows for which json_valid is true")
         })?;
-        Ok(compiled(&mut last, path, steps)?.iter().try_fold(root, child))
+        find(root, compiled(&mut last, path, steps)?)
     };
     let mut paths = (call.arguments.len() > 1).then(|| call.texts(1).iter());
     let mut path = || paths.as_mut().map_or(Some("$"), |paths| paths.next().flatten());
@@ -117,43 +151,80 @@ fn type_name(value: &RawValue) -> &'static str {
     }
 }
 
-fn keys(values: Vec<Option<Option<&RawValue>>>) -> ArrayRef {
+/// The value at a row's path. The outer `None` is for a null argument, and the inner for a path that
+/// leads nowhere.
+type Found<'a> = Option<Option<&'a RawValue>>;
+
+fn keys(values: Vec<Found<'_>>) -> ArrayRef {
     let mut lists = ListBuilder::new(StringBuilder::new());
     for value in values {
-        lists.append_option(value.flatten().map(|value| {
-            let object: serde_json::Map<_, _> =
-                serde_json::from_str(value.get()).unwrap_or_default();
-            object.into_iter().map(|(key, _)| Some(key))
-        }));
+        lists.append_option(value.flatten().map(|value| entries(value).into_keys().map(Some)));
     }
     Arc::new(lists.finish())
 }
 
-/// A function of the values at a path, which may be left out or be an array's index.
-fn at_path(
-    name: &str,
-    returns: DataType,
-    result: fn(Vec<Option<Option<&RawValue>>>) -> ArrayRef,
-) -> Native {
-    let types = move |given: &[DataType], _: Literals<'_>| {
-        let fits = match given {
-            [text] => takes_text(text),
-            [text, path] => takes_text(text) && (takes_text(path) || path.is_integer()),
-            _ => false,
-        };
-        fits.then(|| (vec![DataType::Utf8; given.len()], returns.clone()))
+/// Returns the list of each row's results, for a path with a wildcard.
+fn of_each(call: &Call<'_>, result: fn(Vec<Found<'_>>) -> ArrayRef) -> Result<ArrayRef> {
+    let rows = follow(call, |root, steps| Ok(descendants(root, steps)))?;
+    let offsets =
+        OffsetBuffer::from_lengths(rows.iter().map(|row| row.as_ref().map_or(0, Vec::len)));
+    let valid = rows.iter().map(Option::is_some).collect();
+    let items =
+        result(rows.into_iter().flatten().flatten().map(|value| Some(Some(value))).collect());
+    let field = Field::new_list_field(items.data_type().clone(), true);
+    Ok(Arc::new(ListArray::try_new(field.into(), offsets, items, Some(valid))?))
+}
+
+fn name_for_wildcard(name: &str) -> String {
+    format!("{name} of each")
+}
+
+/// Returns the name of the function that gives a list in place of the one called `name`, if that
+/// takes a path and `path` has a wildcard.
+pub fn for_wildcard(name: &str, path: &str) -> Option<String> {
+    let is_wild = name.starts_with("json_") && has_wildcard(&steps(path).ok()?);
+    Some(name_for_wildcard(name)).filter(|name| is_wild && crate::is_built_in(name))
+}
+
+/// Makes a function of the value at a path, which may be left out or be an array's index. With it
+/// comes its twin [for a wildcard](for_wildcard).
+fn at_path(name: &str, returns: DataType, result: fn(Vec<Found<'_>>) -> ArrayRef) -> [Native; 2] {
+    const USAGE: &str = "JSON text and a path";
+    let types = |returns: DataType| {
+        move |given: &[DataType], _: Literals<'_>| {
+            let fits = match given {
+                [text] => takes_text(text),
+                [text, path] => takes_text(text) && (takes_text(path) || path.is_integer()),
+                _ => false,
+            };
+            fits.then(|| (vec![DataType::Utf8; given.len()], returns.clone()))
+        }
     };
-    Native::new(name, "JSON text and a path", types, move |call| Ok(result(found(&call)?)))
+    let of_one = Native::new(name, USAGE, types(returns.clone()), move |call| {
+        let values = follow(&call, |root, steps| {
+            if has_wildcard(steps) {
+                return Err(query_error("a JSON path with a wildcard cannot be computed")
+                    .help("write the whole path in quotes"));
+            }
+            Ok(steps.iter().try_fold(root, child))
+        });
+        Ok(result(values?))
+    });
+    let lists = types(DataType::new_list(returns, true));
+    [
+        of_one,
+        Native::new(&name_for_wildcard(name), USAGE, lists, move |call| of_each(&call, result)),
+    ]
+}
+
+fn extracted(values: Vec<Found<'_>>) -> ArrayRef {
+    Arc::new(StringArray::from_iter(values.into_iter().map(|value| value?.map(without_spaces))))
 }
 
 pub fn functions() -> Vec<ScalarUDF> {
     use DataType::{Boolean, Int64, Utf8};
-    all([
-        at_path("json_extract", Utf8, |values| {
-            Arc::new(StringArray::from_iter(
-                values.into_iter().map(|value| value?.map(without_spaces)),
-            ))
-        }),
+    let of_paths = [
+        at_path("json_extract", Utf8, extracted),
         at_path("json_extract_string", Utf8, |values| {
             Arc::new(StringArray::from_iter(values.into_iter().map(|value| as_text(value??))))
         }),
@@ -171,11 +242,17 @@ pub fn functions() -> Vec<ScalarUDF> {
             ))
         }),
         at_path("json_keys", DataType::new_list(Utf8, true), keys),
+    ];
+    let of_documents = [
+        Native::new("json", "text", takes(&[Utf8], 1, Utf8), |call| {
+            Ok(extracted(follow(&call, |root, _| Ok(Some(root)))?))
+        }),
         Native::new("json_valid", "text", takes(&[Utf8], 1, Boolean), |call| {
             let is_valid = |text| serde_json::from_str::<&RawValue>(text).is_ok();
             Ok(Arc::new(BooleanArray::from_iter(
                 call.texts(0).iter().map(|text| text.map(is_valid)),
             )))
         }),
-    ])
+    ];
+    all(of_paths.into_iter().flatten().chain(of_documents))
 }

@@ -12,7 +12,7 @@ use crate::{
     aggregates, arithmetic, attempts, buckets, business_days, calendar, casts, comparisons, decay,
     declared, differences, epochs, formatting, hashing, json, lists, mathematics, means, native,
     now, only, partials, parts, patterns, prepared, ranks, scaling, statistics, synonyms, text,
-    time_formats,
+    time_formats, to_json,
 };
 
 /// The built-in functions of each kind, keyed by name and by alias.
@@ -88,7 +88,6 @@ pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
         partials::functions(),
         parts::functions(),
         patterns::functions(),
-        statistics::scalars(),
         text::functions(),
         time_formats::functions(),
         vec![now::function()],
@@ -100,11 +99,15 @@ pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
         formatting::functions(),
         hashing::functions(),
         json::functions(),
+        to_json::functions(),
         patterns::cutters(),
     ]
     .concat();
-    let further_aggregates: Vec<_> =
-        statistics::aggregates().into_iter().chain(decay::functions()).collect();
+    let further_aggregates: Vec<_> = statistics::aggregates()
+        .into_iter()
+        .chain(decay::functions())
+        .chain(declared::order_statistics())
+        .collect();
     let fill = declared::fill();
     let yielding = further
         .iter()

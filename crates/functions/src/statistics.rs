@@ -1,18 +1,13 @@
-//! `product`, `kurtosis` and what `mad` is made of.
+//! `product` and `kurtosis`.
 
-use std::sync::Arc;
-
-use arrow::array::{ArrayRef, AsArray, Float64Array};
+use arrow::array::{ArrayRef, AsArray};
 use arrow::datatypes::{DataType, Field, FieldRef, Float64Type};
 use datafusion_common::{Result, ScalarValue, internal_err, plan_err};
 use datafusion_expr::function::{AccumulatorArgs, StateFieldsArgs};
-use datafusion_expr::{
-    Accumulator, AggregateUDF, AggregateUDFImpl, ScalarUDF, Signature, Volatility,
-};
+use datafusion_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, Signature, Volatility};
 use thence_kernels::exact::{Dyadic, GroupSums};
 
-use crate::native::{Literals, Native, all, takes_number};
-use crate::order::canonical;
+use crate::native::takes_number;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct OfFloats(&'static str, Signature);
@@ -51,10 +46,7 @@ impl AggregateUDFImpl for OfFloats {
         match self.0 {
             name if arguments.is_distinct => plan_err!("{name} over a window takes no DISTINCT"),
             "product" => Ok(Box::new(Product(None))),
-            name => Ok(Box::new(Kurtosis {
-                sums: GroupSums::default(),
-                is_of_sample: name == "kurtosis",
-            })),
+            name => Ok(Box::new(Kurtosis { name, sums: GroupSums::default() })),
         }
     }
 }
@@ -89,12 +81,20 @@ impl Accumulator for Product {
     }
 }
 
-/// The excess kurtosis.
+/// `kurtosis` or `kurtosis_pop` of `n` values, if they are enough. `ratio` is their fourth moment about
+/// the mean over the square of their second.
+pub fn excess_kurtosis(name: &str, n: f64, ratio: f64) -> Option<f64> {
+    if name == "kurtosis_pop" {
+        return (n > 1.0).then_some(ratio - 3.0);
+    }
+    (n > 3.0).then(|| (n - 1.0) * ((n + 1.0) * ratio - 3.0 * (n - 1.0)) / ((n - 2.0) * (n - 3.0)))
+}
+
 #[derive(Debug)]
 struct Kurtosis {
+    name: &'static str,
     /// Its "groups" are the exact sums of the powers from 0 to 4.
     sums: GroupSums,
-    is_of_sample: bool,
 }
 
 const POWERS: usize = 5;
@@ -111,10 +111,9 @@ impl Accumulator for Kurtosis {
     fn evaluate(&mut self) -> Result<ScalarValue> {
         let sums = self.sums.clone().finish(POWERS);
         let n = sums.float(0);
-        let has_enough = n > if self.is_of_sample { 3.0 } else { 1.0 };
         let exact = (0..POWERS).map(|power| sums.get(power)).collect::<Option<Vec<_>>>();
         let Some([count, one, two, three, four]) = exact.as_deref() else {
-            return Ok(has_enough.then_some(f64::NAN).into());
+            return Ok(excess_kurtosis(self.name, n, f64::NAN).into());
         };
         let product = |by: i64, factors: &[&Dyadic]| {
             factors.iter().fold(Dyadic::from(by), |product, factor| product.times(factor))
@@ -126,11 +125,7 @@ impl Accumulator for Kurtosis {
             .plus(product(6, &[count, one, one, two]))
             .plus(product(-3, &[one, one, one, one]));
         let ratio = fourth.float() / second.times(&second).float();
-        let excess = match self.is_of_sample {
-            true => (n - 1.0) * ((n + 1.0) * ratio - 3.0 * (n - 1.0)) / ((n - 2.0) * (n - 3.0)),
-            false => ratio - 3.0,
-        };
-        Ok((has_enough && second.float() != 0.0).then_some(excess).into())
+        Ok(excess_kurtosis(self.name, n, ratio).filter(|_| second.float() != 0.0).into())
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {
@@ -149,31 +144,4 @@ impl Accumulator for Kurtosis {
     fn size(&self) -> usize {
         size_of::<Self>() + self.sums.bytes()
     }
-}
-
-fn median(values: &mut [f64]) -> Option<f64> {
-    let count = values.len();
-    values.first()?;
-    let (lower, &mut high, _) = values.select_nth_unstable_by(count / 2, f64::total_cmp);
-    let low = lower.iter().copied().max_by(f64::total_cmp).filter(|_| count.is_multiple_of(2));
-    Some(low.map_or(high, |low| low.midpoint(high)))
-}
-
-/// The function behind `mad`: the median distance of a list's numbers from their median.
-pub fn scalars() -> Vec<ScalarUDF> {
-    let types = |given: &[DataType], _: Literals<'_>| {
-        let [list] = given else { return None };
-        (list.is_null() || takes_number(crate::types::item_of(list)?))
-            .then(|| (vec![DataType::new_list(DataType::Float64, true)], DataType::Float64))
-    };
-    all([Native::new("median deviation", "a list of numbers", types, |call| {
-        let deviation = |items: Option<ArrayRef>| {
-            let mut values: Vec<f64> = present(&canonical(&items?)).collect();
-            let middle = median(&mut values)?;
-            values.iter_mut().for_each(|value| *value = (*value - middle).abs());
-            median(&mut values)
-        };
-        let lists = call.arguments[0].as_list::<i32>().iter();
-        Ok(Arc::new(lists.map(deviation).collect::<Float64Array>()))
-    })])
 }

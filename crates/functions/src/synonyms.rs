@@ -15,9 +15,6 @@ const ARG_MAX_K: &str = "list_slice(array_agg(x ORDER BY by DESC) \
 const ARG_MIN_K: &str = "list_slice(array_agg(x ORDER BY by) \
     FILTER (WHERE x IS NOT NULL AND by IS NOT NULL), 1, greatest(k, 0))";
 
-const QUANTILE_DISC: &str = "list_sort(array_agg(x))[CASE WHEN share BETWEEN 0 AND 1 THEN \
-    greatest(1, count(x) - CAST(floor(round(count(x) - count(x) * share, 9)) AS BIGINT)) END]";
-
 const AGGREGATES: &[Synonym] = &[
     ("approx_count_distinct", "x", "count(DISTINCT x)"),
     ("arbitrary", "x", "first_value(x)"),
@@ -37,20 +34,28 @@ const AGGREGATES: &[Synonym] = &[
     ("geometric_mean", "x", "geomean(x)"),
     ("group_concat", "x", "string_agg(x, ',')"),
     ("group_concat", "x separator", "string_agg(x, separator)"),
+    (
+        "json_group_array",
+        "x",
+        "CAST('[' || string_agg(coalesce(to_json(x), 'null'), ',') || ']' AS JSON)",
+    ),
+    (
+        "json_group_object",
+        "key x",
+        "CAST('{' || string_agg(substr(left(json_object(key, x), -1), 2), ',') || '}' AS JSON)",
+    ),
     ("kahan_sum", "x", "fsum(x)"),
     ("last", "x", "last_value(x)"),
     ("list", "x", "array_agg(x)"),
     ("listagg", "x", "string_agg(x, ',')"),
     ("listagg", "x separator", "string_agg(x, separator)"),
-    ("mad", "x", "\"median deviation\"(array_agg(CAST(x AS DOUBLE)))"),
     ("max", "x k", "max_k(x, k)"),
     ("max_by", "x by", ARG_MAX),
     ("max_by", "x by k", ARG_MAX_K),
     ("min", "x k", "min_k(x, k)"),
     ("min_by", "x by", ARG_MIN),
     ("min_by", "x by k", ARG_MIN_K),
-    ("quantile", "x share", QUANTILE_DISC),
-    ("quantile_disc", "x share", QUANTILE_DISC),
+    ("quantile", "x share", "quantile_disc(x, share)"),
     ("sem", "x", "stddev_pop(x) / sqrt(count(x))"),
     ("string_agg", "x", "string_agg(x, ',')"),
     ("sumkahan", "x", "fsum(x)"),
@@ -64,6 +69,7 @@ const AGGREGATES: &[Synonym] = &[
 ];
 
 const SCALARS: &[Synonym] = &[
+    ("array_to_json", "items", "to_json(items)"),
     ("ceiling", "x", "ceil(x)"),
     ("century", "t", "CAST(date_part('century', t) AS BIGINT)"),
     ("date_add", "t span", "t + span"),
@@ -88,6 +94,7 @@ const SCALARS: &[Synonym] = &[
     ("isinf", "x", "abs(CAST(x AS DOUBLE)) = CAST('inf' AS DOUBLE)"),
     ("isodow", "t", "CAST(date_part('isodow', t) AS BIGINT)"),
     ("isoyear", "t", "CAST(date_part('isoyear', t) AS BIGINT)"),
+    ("json_quote", "x", "to_json(x)"),
     ("julian", "t", "epoch(CAST(t AS TIMESTAMP)) / 86400 + 2440588"),
     ("lcase", "text", "lower(text)"),
     ("list_cosine_similarity", "a b", "1 - cosine_distance(a, b)"),
@@ -124,6 +131,7 @@ const SCALARS: &[Synonym] = &[
         "x places",
         "CASE WHEN abs(x * 10 ^ places % 1) = 0.5 THEN round(x / 2, places) * 2 ELSE round(x, places) END",
     ),
+    ("row_to_json", "fields", "to_json(fields)"),
     ("second", "t", "CAST(date_part('second', t) AS BIGINT)"),
     ("sign", "x", "CAST(nanvl(signum(x), 0) AS TINYINT)"),
     ("split", "text separator", "string_to_array(text, separator)"),

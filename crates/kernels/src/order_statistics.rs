@@ -1,5 +1,7 @@
 //! A changing set of rows in which the k-th value can be found, for moving medians and quantiles.
 
+use crate::fenwick::Fenwick;
+
 /// Up to this many values, moving them about in a sorted list is quicker than a tree.
 const FEW: usize = 1_024;
 
@@ -19,32 +21,26 @@ fn ordinal(bits: i64) -> i64 {
     bits ^ ((bits >> 63) as u64 >> 1) as i64
 }
 
-/// A Fenwick tree that counts the set's rows by their rank in the column.
+/// A number that sorts as the float does in the floats' total order.
+#[inline]
+pub fn ordinal_of_float(value: f64) -> i64 {
+    ordinal(value.to_bits() as i64)
+}
+
+#[inline]
+pub fn float_of_ordinal(number: i64) -> f64 {
+    f64::from_bits(ordinal(number) as u64)
+}
+
+/// Counts the set's rows by their rank in the column.
 struct RankCounts {
     ranks: Vec<u32>,
-    nodes: Vec<u32>,
+    counts: Fenwick,
 }
 
 impl RankCounts {
     fn change(&mut self, row: usize, by: i32) {
-        let mut node = self.ranks[row] as usize + 1;
-        while let Some(count) = self.nodes.get_mut(node) {
-            *count = count.wrapping_add_signed(by);
-            node += node & node.wrapping_neg();
-        }
-    }
-
-    /// The rank of the row that has `before` others of the set before it.
-    fn find(&self, mut before: u32) -> usize {
-        let mut node = 0;
-        for level in (0..=self.nodes.len().ilog2()).rev() {
-            let next = node + (1 << level);
-            if let Some(&count) = self.nodes.get(next).filter(|&&count| count <= before) {
-                before -= count;
-                node = next;
-            }
-        }
-        node
+        self.counts.add(self.ranks[row] as usize, by);
     }
 }
 
@@ -58,7 +54,7 @@ impl<'a> OrderStatistics<'a> {
             order.sort_unstable();
             let mut ranks = vec![0; order.len()];
             (0..).zip(&order).for_each(|(rank, &(_, row))| ranks[row as usize] = rank);
-            set.tree = Some(RankCounts { ranks, nodes: vec![0; order.len() + 1] });
+            set.tree = Some(RankCounts { ranks, counts: Fenwick::zeros(order.len()) });
             set.sorted = order.into_iter().map(|(value, _)| value).collect();
         }
         set
@@ -66,7 +62,7 @@ impl<'a> OrderStatistics<'a> {
 
     #[inline]
     fn ordinal_of(&self, row: usize) -> i64 {
-        ordinal(self.column[row].to_bits() as i64)
+        ordinal_of_float(self.column[row])
     }
 
     #[inline]
@@ -114,8 +110,8 @@ impl<'a> OrderStatistics<'a> {
     /// The value that has `before` others before it.
     #[inline]
     pub fn nth(&self, before: usize) -> f64 {
-        let index = self.tree.as_ref().map_or(before, |tree| tree.find(before as u32));
-        f64::from_bits(ordinal(self.sorted[index]) as u64)
+        let index = self.tree.as_ref().map_or(before, |tree| tree.counts.find(before as u32).0);
+        float_of_ordinal(self.sorted[index])
     }
 }
 

@@ -189,6 +189,46 @@ impl Moments {
     }
 }
 
+/// [`Moments`] with the sum of the fourth powers too.
+#[derive(Clone, Copy)]
+pub struct FourMoments {
+    lower: Moments,
+    fourth: f64,
+}
+
+impl FourMoments {
+    pub fn of(value: f64) -> Self {
+        Self { lower: Moments::of(value), fourth: no_distance(value) }
+    }
+
+    /// Merges the moments of two runs of values, neither of which is empty.
+    #[inline]
+    pub fn merge(self, later: Self) -> Self {
+        let gap = later.lower.pivot - self.lower.pivot;
+        let [first, second, third] = later.lower.powers;
+        let moved =
+            4.0 * third + gap * (6.0 * second + gap * (4.0 * first + later.lower.count * gap));
+        Self {
+            lower: self.lower.merge(later.lower),
+            fourth: self.fourth + (later.fourth + gap * moved),
+        }
+    }
+
+    pub fn count(self) -> f64 {
+        self.lower.count
+    }
+
+    /// The fourth moment about the mean over the square of the second. `None` unless the values vary.
+    pub fn standardized(self) -> Option<f64> {
+        let [first, second, third] = self.lower.powers;
+        let mean = first / self.count();
+        let fourth =
+            self.fourth - mean * (4.0 * third - mean * (6.0 * second - 3.0 * mean * first));
+        let squares = self.lower.squares();
+        (squares != 0.0).then(|| self.count() * fourth / (squares * squares))
+    }
+}
+
 /// Sums, squares and products of (x, y) pairs, measured from the first pair as in [`Moments`].
 #[derive(Clone, Copy)]
 pub struct Comoments {

@@ -2,11 +2,16 @@
 
 use std::any::TypeId;
 
-use sqlparser::ast::{Expr, UnaryOperator};
+use sqlparser::ast::{
+    Array, Expr, Ident, LambdaFunction, LambdaFunctionParameter, LambdaSyntax, OneOrManyWithParens,
+    UnaryOperator,
+};
 use sqlparser::dialect::{Dialect, GenericDialect, Precedence};
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::Token;
+
+use crate::terms;
 
 #[derive(Debug)]
 pub struct Thence;
@@ -34,6 +39,34 @@ fn list_items(parser: &mut Parser) -> Result<Vec<Expr>, ParserError> {
     parser.expect_token(&Token::RBracket).map(|_| items)
 }
 
+/// Returns the call `function(list, variable -> body)`.
+fn over_items(function: &str, list: Expr, variable: &Ident, body: Expr) -> Expr {
+    let parameter = LambdaFunctionParameter { name: variable.clone(), data_type: None };
+    let lambda = LambdaFunction {
+        params: OneOrManyWithParens::One(parameter),
+        body: Expr::Nested(body.into()).into(),
+        syntax: LambdaSyntax::Arrow,
+    };
+    terms::call(Ident::with_span(variable.span, function), [list, Expr::Lambda(lambda)])
+}
+
+/// Parses what follows the `[` of a list, or of a comprehension: `[item FOR x IN list IF test]`.
+fn list_or_comprehension(parser: &mut Parser) -> Result<Expr, ParserError> {
+    let mut elem = parser.parse_comma_separated0(Parser::parse_expr, Token::RBracket)?;
+    let expr = if elem.len() == 1 && parser.parse_keyword(Keyword::FOR) {
+        let variable = parser.parse_identifier()?;
+        parser.expect_keyword(Keyword::IN)?;
+        let mut list = parser.parse_expr()?;
+        if parser.parse_keyword(Keyword::IF) {
+            list = over_items("list_filter", list, &variable, parser.parse_expr()?);
+        }
+        over_items("list_transform", list, &variable, elem.remove(0))
+    } else {
+        Expr::Array(Array { elem, named: false })
+    };
+    parser.expect_token(&Token::RBracket).map(|_| expr)
+}
+
 impl Dialect for Thence {
     fn dialect(&self) -> TypeId {
         TypeId::of::<GenericDialect>()
@@ -58,8 +91,11 @@ impl Dialect for Thence {
         }
     }
 
-    /// A minus sign binds tighter than `^`, so `-2 ^ 2` is 4.
+    /// Parses a list, and a minus sign, which binds tighter than `^`, so that `-2 ^ 2` is 4.
     fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
+        if parser.consume_token(&Token::LBracket) {
+            return Some(list_or_comprehension(parser));
+        }
         let negative = |expr: Expr| Expr::UnaryOp { op: UnaryOperator::Minus, expr: expr.into() };
         parser.consume_token(&Token::Minus).then(|| parser.parse_subexpr(45).map(negative))
     }

@@ -3,7 +3,9 @@
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 
-use sqlparser::ast::{Expr, Ident, TableFactor, TableVersion, VisitMut, VisitorMut, WindowType};
+use sqlparser::ast::{
+    BinaryOperator, Expr, Ident, TableFactor, TableVersion, VisitMut, VisitorMut, WindowType,
+};
 
 use crate::clauses::SnapshotTime;
 use crate::frames::move_exclusion_to_keys;
@@ -27,7 +29,9 @@ impl VisitorMut for Unmarker {
     }
 
     fn post_visit_expr(&mut self, term: &mut Expr) -> ControlFlow<Infallible> {
-        if let Expr::Function(call) = term
+        if let Expr::BinaryOp { op: arrow @ BinaryOperator::HashArrow, .. } = term {
+            *arrow = BinaryOperator::Arrow;
+        } else if let Expr::Function(call) = term
             && let Some(WindowType::WindowSpec(window)) = &mut call.over
             && let Some(exclusion) = move_exclusion_to_keys(window)
         {

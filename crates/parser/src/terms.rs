@@ -144,6 +144,16 @@ pub fn plain(argument: &FunctionArg) -> Option<&Expr> {
     }
 }
 
+/// The argument at `index` of a call, if it has one with no name.
+pub fn argument(call: &mut Expr, index: usize) -> Option<&mut Expr> {
+    let Expr::Function(function) = call else { return None };
+    let FunctionArguments::List(list) = &mut function.args else { return None };
+    match list.args.get_mut(index)? {
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(argument)) => Some(argument),
+        _ => None,
+    }
+}
+
 pub fn table(name: Ident) -> TableFactor {
     let mut table = unplaced("t").parse_table_factor().expect(OURS);
     if let TableFactor::Table { name: table_name, .. } = &mut table {

@@ -92,7 +92,7 @@ impl Demand {
 fn texts<'x>(exprs: impl IntoIterator<Item = &'x Expr>) -> String {
     exprs
         .into_iter()
-        .map(|expr| expr.clone().unalias().schema_name().to_string())
+        .map(|expr| thence_functions::text_of(&expr.clone().unalias()))
         .collect::<Vec<_>>()
         .join(", ")
 }

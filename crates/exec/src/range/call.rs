@@ -16,10 +16,10 @@ use thence_kernels::exact::{ExactColumn, MAX_TERMS};
 use thence_plan::logical::Method;
 
 use crate::accumulation::{AccumulationMode, Aggregate};
-use crate::accumulators::Quantile;
 use crate::expression::truths;
 use crate::moments;
 use crate::ordinals::{self, Ordinals};
+use crate::quantiles::Quantile;
 
 pub struct RangeCall {
     /// The call. Its arguments and its filter are columns of the partitioned right rows, and a

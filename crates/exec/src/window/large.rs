@@ -119,7 +119,8 @@ impl LargePartition<'_> {
 
     /// The median, a quantile or the mode of the whole partition, computed as that of a group is.
     fn of_sorted_values(&self, call: &WindowCall) -> Result<Option<ArrayRef>> {
-        let needs_values = ["median", "percentile_cont", "mode"].contains(&call.name.as_str());
+        let needs_values =
+            ["median", "percentile_cont", "quantile_disc", "mode"].contains(&call.name.as_str());
         let Some(function) =
             call.aggregate.clone().filter(|function| needs_values && !function.is_distinct())
         else {

@@ -13,6 +13,7 @@ mod moving;
 mod ordered;
 mod reach;
 mod tail;
+mod trackers;
 
 use std::ops::Range;
 use std::sync::Arc;

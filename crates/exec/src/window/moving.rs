@@ -10,20 +10,23 @@ use arrow::array::{
 };
 use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
 use arrow::compute::{cast, take};
-use arrow::datatypes::{DataType, Decimal128Type, Float64Type};
+use arrow::datatypes::{DataType, Float64Type, i256};
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use thence_error::Result;
 use thence_functions::order::canonical;
-use thence_functions::{ARG_MAX, ARG_MIN, Weighting, decimal_mean, exactly, ticks};
+use thence_functions::{
+    ARG_MAX, ARG_MIN, Weighting, decimal_mean, exactly, excess_kurtosis, ticks,
+};
+use thence_kernels::OrderStatistics;
 use thence_kernels::decay::{Decay, Decayed};
-use thence_kernels::sliding::{Comoments, FloatSum, Mergeable, Moments, Slider};
-use thence_kernels::{KeyTable, OrderStatistics};
+use thence_kernels::sliding::{Comoments, FloatSum, FourMoments, Mergeable, Moments, Slider};
 use thence_runtime::cancellation::check_cancelled;
 
 use super::frames::RowRanges;
-use crate::accumulators::{Dispersion, Quantile, of_pairs};
-use crate::keys;
-use crate::ordinals::in_order;
+use super::trackers::{Commonest, Distinct, FloatTotal, IntegerTotal, Tracker, ValueCounts};
+use crate::accumulators::{Dispersion, of_pairs};
+use crate::ordinals::{in_order, ranked};
+use crate::quantiles::{DiscreteQuantile, OrderStatistic, encoded, median_of_digits};
 
 /// The frame of each result, as the same number of ranges of rows. There is one, unless the frames
 /// have an `EXCLUDE` clause.
@@ -166,11 +169,16 @@ impl<'a> Sliding<'a> {
         each(&|rows| before[rows.end] - before[rows.start])
     }
 
+    /// An empty set, which will keep each frame's values of `column` in order.
+    fn sorted<'c>(&self, column: &'c [f64]) -> OrderStatistics<'c> {
+        OrderStatistics::new(column, self.frames.pieces.iter().map(Range::len).max().unwrap_or(0))
+    }
+
     /// Updates `state` to hold the rows of each frame in turn, and calls `read` on it.
     fn track<S: Tracker, T: ArrowPrimitiveType>(
         &self,
         mut state: S,
-        read: impl Fn(&S, &[Range<usize>]) -> Option<T::Native>,
+        read: impl Fn(&S) -> Option<T::Native>,
     ) -> Result<PrimitiveArray<T>> {
         let outside = |rows: Range<usize>, other: &Range<usize>| {
             let before = rows.start..rows.end.min(other.start);
@@ -190,7 +198,7 @@ impl<'a> Sliding<'a> {
             {
                 state.replace(old.start, old.end);
                 held = pieces;
-                return read(&state, pieces);
+                return read(&state);
             }
             outcome = check_cancelled();
             for (old, new) in held.iter().zip(pieces) {
@@ -200,71 +208,22 @@ impl<'a> Sliding<'a> {
                 outside(Range::clone(new), old).for_each(|row| state.insert(row));
             }
             held = pieces;
-            read(&state, pieces)
+            read(&state)
         };
         let values = mostly_valid(self.frames.iter().map(each));
         outcome.map(|()| values)
     }
 }
 
-/// A set of rows that any row can enter and leave.
-trait Tracker {
-    fn insert(&mut self, row: usize);
-    fn remove(&mut self, row: usize);
+/// The aggregates for which `DISTINCT` changes nothing.
+const IGNORE_COPIES: [&str; 7] =
+    ["min", "max", "bool_and", "bool_or", "bit_and", "bit_or", "any_value"];
 
-    fn replace(&mut self, old: usize, new: usize) {
-        self.remove(old);
-        self.insert(new);
-    }
-}
-
-impl Tracker for OrderStatistics<'_> {
-    #[inline]
-    fn insert(&mut self, row: usize) {
-        Self::insert(self, row);
-    }
-
-    #[inline]
-    fn remove(&mut self, row: usize) {
-        Self::remove(self, row);
-    }
-
-    #[inline]
-    fn replace(&mut self, old: usize, new: usize) {
-        Self::replace(self, old, new);
-    }
-}
-
-/// How many of a frame's rows have each value.
-struct ValueCounts {
-    /// An id for each row's value, which equal values share.
-    ids: Vec<u32>,
-    counts: Vec<u32>,
-    distinct: i64,
-}
-
-impl ValueCounts {
-    fn new(values: &ArrayRef) -> Result<Self> {
-        let mut table = KeyTable::default();
-        let ids = table.intern(&keys::whole(std::slice::from_ref(values), values.len())?);
-        Ok(Self { ids, counts: vec![0; table.count()], distinct: 0 })
-    }
-
-    fn count(&self, row: usize) -> u32 {
-        self.counts[self.ids[row] as usize]
-    }
-}
-
-impl Tracker for ValueCounts {
-    fn insert(&mut self, row: usize) {
-        self.distinct += i64::from(self.count(row) == 0);
-        self.counts[self.ids[row] as usize] += 1;
-    }
-
-    fn remove(&mut self, row: usize) {
-        self.counts[self.ids[row] as usize] -= 1;
-        self.distinct -= i64::from(self.count(row) == 0);
-    }
+/// Each row's rank among the distinct `values`, as [`OrderStatistics`] takes it, and one row of each
+/// rank.
+fn float_ranks(values: &ArrayRef) -> Result<(Vec<f64>, Vec<u32>)> {
+    let (ranks, heads) = ranked(&encoded(values)?.1);
+    Ok((ranks.into_iter().map(|rank| rank as f64).collect(), heads))
 }
 
 fn floats(values: &ArrayRef) -> Result<ScalarBuffer<f64>> {
@@ -292,21 +251,25 @@ impl FramedRows<'_> {
         let rows: UInt32Array = match name {
             "count" if aggregate.is_distinct() && self.arguments.len() == 1 => {
                 let counts: Int64Array =
-                    sliding.track(ValueCounts::new(values)?, |tally, _| Some(tally.distinct))?;
+                    sliding.track(ValueCounts::new(values)?, |tally| Some(tally.distinct))?;
                 return Ok(Some(Arc::new(counts)));
             }
-            _ if aggregate.is_distinct() || values.data_type().is_null() => return Ok(None),
+            _ if values.data_type().is_null() => return Ok(None),
+            "sum" | "avg" if aggregate.is_distinct() => return of_distinct(name, values, &sliding),
+            _ if aggregate.is_distinct() && !IGNORE_COPIES.contains(&name) => return Ok(None),
             "count" | "regr_count" => return Ok(Some(Arc::new(sliding.counts()))),
             "any_value" => sliding.fold(|row| row as u32, |first, _| first, Some),
             "min" | "bool_and" | ARG_MIN => sliding.least(&in_order(key)?),
             "max" | "bool_or" | ARG_MAX => {
                 sliding.least(&in_order(key)?.iter().map(|rank| !rank).collect::<Vec<_>>())
             }
-            // Of values that are equally common, the first in the frame wins.
-            "mode" => sliding.track(ValueCounts::new(values)?, |tally, frame| {
-                let rows = frame.iter().cloned().flatten().filter(|&row| sliding.counted.has(row));
-                rows.rev().max_by_key(|&row| tally.count(row)).map(|row| row as u32)
-            })?,
+            "mode" => sliding.track(Commonest::new(values)?, Commonest::row)?,
+            _ if let Some(quantile) = DiscreteQuantile::of(aggregate)? => {
+                let (ranks, heads) = float_ranks(values)?;
+                sliding.track(sliding.sorted(&ranks), |held| {
+                    Some(heads[held.nth(quantile.rank(held.count())?) as usize])
+                })?
+            }
             _ if values.data_type().is_floating() => {
                 return self.of_floats(aggregate, &mut sliding);
             }
@@ -343,11 +306,16 @@ impl FramedRows<'_> {
         } else if let Some(finish) = of_pairs(name) {
             let others = floats(&self.arguments[1])?;
             sliding.fold(|row| Comoments::of(others[row], values[row]), Comoments::merge, finish)
-        } else if let Some(quantile) = Quantile::of(aggregate)? {
+        } else if matches!(name, "kurtosis" | "kurtosis_pop") {
+            sliding.fold(
+                |row| FourMoments::of(values[row]),
+                FourMoments::merge,
+                |moments| excess_kurtosis(name, moments.count(), moments.standardized()?),
+            )
+        } else if let Some(statistic) = OrderStatistic::of(aggregate)? {
             let values = floats(&canonical(&self.arguments[0]))?;
-            let most = self.frames.pieces.iter().map(Range::len).max().unwrap_or(0);
-            sliding.track(OrderStatistics::new(&values, most), |held, _| {
-                quantile.among(held.count(), |index| held.nth(index))
+            sliding.track(sliding.sorted(&values), |held| {
+                statistic.among(held.count(), |index| held.nth(index))
             })?
         } else if let Some(weighting) =
             Weighting::of(name, &aggregate.expressions(), time.data_type())?
@@ -375,17 +343,54 @@ impl FramedRows<'_> {
     }
 }
 
-/// The aggregates of whole numbers, decimals and elapsed times.
-fn exact(name: &str, values: &ArrayRef, sliding: &mut Sliding<'_>) -> Result<Option<ArrayRef>> {
+/// Whole numbers, decimals and elapsed times, as decimals. `None` for any other type.
+fn digits(values: &ArrayRef) -> Result<Option<Decimal128Array>> {
     const WHOLE: DataType = DataType::Decimal128(38, 0);
-    let given = values.data_type();
-    let digits = match given {
+    let digits = match values.data_type() {
         DataType::Decimal128(..) => values.clone(),
         DataType::Duration(_) => exactly(&(Arc::new(ticks(values)?) as ArrayRef), &WHOLE)?,
         whole if whole.is_integer() => exactly(values, &WHOLE)?,
         _ => return Ok(None),
     };
-    let digits = digits.as_primitive::<Decimal128Type>();
+    Ok(Some(digits.as_primitive().clone()))
+}
+
+/// `sum(DISTINCT)` and `avg(DISTINCT)`.
+fn of_distinct(name: &str, values: &ArrayRef, sliding: &Sliding<'_>) -> Result<Option<ArrayRef>> {
+    let tally = ValueCounts::new(values)?;
+    if values.data_type().is_floating() {
+        let column = floats(values)?;
+        let start = Distinct { values: tally, total: FloatTotal::new(&column) };
+        let results: Float64Array = sliding.track(start, |Distinct { values, total }| {
+            let divisor = if name == "sum" { 1.0 } else { values.distinct as f64 };
+            (values.distinct > 0).then(|| total.sum() / divisor)
+        })?;
+        return Ok(Some(canonical(&(Arc::new(results) as ArrayRef))));
+    }
+    let Some(digits) = digits(values)?.filter(|_| values.data_type().is_decimal()) else {
+        return Ok(None);
+    };
+    let total = IntegerTotal { column: digits.values(), sum: i256::ZERO };
+    let start = Distinct { values: tally, total };
+    // A sum past 128 bits has more digits than any type, and is refused below.
+    let sum = |Distinct { values, total }: &Distinct<IntegerTotal<'_>>| {
+        (values.distinct > 0).then(|| total.sum.to_i128().unwrap_or(i128::MAX))
+    };
+    if name == "avg" {
+        let means: Float64Array = sliding.track(start, |held| {
+            decimal_mean(sum(held)? as f64, held.values.distinct as u64, digits.scale())
+        })?;
+        return Ok(Some(Arc::new(means)));
+    }
+    let sums: Decimal128Array = sliding.track(start, sum)?;
+    sums.validate_decimal_precision(38)?;
+    Ok(Some(Arc::new(sums.with_precision_and_scale(38, digits.scale())?)))
+}
+
+/// The aggregates of whole numbers, decimals and elapsed times.
+fn exact(name: &str, values: &ArrayRef, sliding: &mut Sliding<'_>) -> Result<Option<ArrayRef>> {
+    let given = values.data_type();
+    let Some(digits) = digits(values)? else { return Ok(None) };
     let leaf = |row| digits.value(row);
     // A sum that saturates has more digits than any type, and is refused below.
     let add = |earlier: (i128, u64), later: (i128, u64)| {
@@ -402,6 +407,13 @@ fn exact(name: &str, values: &ArrayRef, sliding: &mut Sliding<'_>) -> Result<Opt
         }
         "avg" => {
             sliding.fold(|row| (leaf(row), 1), add, |(sum, count)| Some(sum / i128::from(count)))
+        }
+        "median" => {
+            let (ranks, heads) = float_ranks(values)?;
+            sliding.track(sliding.sorted(&ranks), |held| {
+                let at = |index| leaf(heads[held.nth(index) as usize] as usize);
+                median_of_digits(held.count(), at)
+            })?
         }
         "sum" => sliding.fold(leaf, i128::saturating_add, Some),
         "bit_and" => sliding.fold(leaf, |earlier, later| earlier & later, Some),

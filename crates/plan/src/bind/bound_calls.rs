@@ -5,29 +5,18 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, TimeUnit};
 use datafusion_expr::ExprSchemable;
-use sqlparser::ast::{
-    Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Query, Value, VisitMut, VisitorMut,
-};
+use sqlparser::ast::{Expr, Query, Value, VisitMut, VisitorMut};
 use thence_error::{Error, Result};
 use thence_functions::{IN_BUSINESS_DAYS, SUMMABLE};
 use thence_kernels::BusinessDays;
 use thence_parser::terms;
 
-use super::Binder;
 use super::expression::flow;
 use super::scope::Scope;
+use super::{Binder, json_calls};
 
 fn text(text: String) -> Expr {
     Expr::value(Value::SingleQuotedString(text))
-}
-
-fn argument(call: &mut Expr, index: usize) -> Option<&mut Expr> {
-    let Expr::Function(function) = call else { return None };
-    let FunctionArguments::List(list) = &mut function.args else { return None };
-    match list.args.get_mut(index)? {
-        FunctionArg::Unnamed(FunctionArgExpr::Expr(argument)) => Some(argument),
-        _ => None,
-    }
 }
 
 struct CallRewriter<'r, 'b> {
@@ -53,14 +42,17 @@ impl VisitorMut for CallRewriter<'_, '_> {
     fn post_visit_expr(&mut self, term: &mut Expr) -> ControlFlow<Error> {
         let foreign = &self.binder.state.environment.definitions.foreign;
         let name = terms::as_call(term).map(|(name, _)| &*name.value);
-        match name.filter(|name| self.depth == 0 && !foreign.contains_key(*name)) {
+        if self.depth > 0 || name.is_some_and(|name| foreign.contains_key(name)) {
+            return ControlFlow::Continue(());
+        }
+        match name {
             Some("avg" | "mean" | "median" | "quantile_cont") => {
                 self.binder.average_times(term, self.scope)
             }
             Some(name) if IN_BUSINESS_DAYS.contains(&name) => {
                 flow(self.binder.fill_calendar(term))?
             }
-            _ => {}
+            _ => json_calls::rewrite(term),
         }
         ControlFlow::Continue(())
     }
@@ -77,7 +69,7 @@ impl Binder<'_> {
     /// Puts a calendar's days in place of its name.
     fn fill_calendar(&mut self, call: &mut Expr) -> Result<()> {
         let is_filled = |name: &Expr| matches!(name, Expr::Value(value) if value.value.clone().into_string().is_some_and(|text| BusinessDays::from_text(&text).is_some()));
-        if let Some(name) = argument(call, 2).filter(|name| !is_filled(name)) {
+        if let Some(name) = terms::argument(call, 2).filter(|name| !is_filled(name)) {
             *name = text(self.calendar(name)?.to_text());
         }
         Ok(())
@@ -103,7 +95,7 @@ impl Binder<'_> {
 
     /// Turns the mean or a quantile of times into that of their microseconds, as a timestamp.
     fn average_times(&mut self, call: &mut Expr, scope: &Arc<Scope>) {
-        let Some(times) = argument(call, 0) else { return };
+        let Some(times) = terms::argument(call, 0) else { return };
         let zone = match self.type_of(times, scope) {
             Some(DataType::Timestamp(_, zone)) => zone,
             Some(DataType::Date32) => None,

@@ -18,7 +18,7 @@ use thence_parser::limits::{EXPRESSION_DEPTH, NESTING, too_many_operators};
 use thence_parser::{Point, is_default_schema, terms};
 
 use super::scope::Scope;
-use super::{Binder, query, respelling};
+use super::{Binder, chaining, query, respelling};
 use crate::definitions::Definitions;
 
 /// The aliases and windows that a `SELECT` has defined so far, keyed by case-folded name.
@@ -132,6 +132,7 @@ impl VisitorMut for Resolver<'_> {
             return ControlFlow::Break(too_many_operators());
         }
         if self.around.queries == 0 {
+            chaining::unchain(expr, self.definitions);
             respelling::before_names(expr);
         }
         self.around.aggregates += usize::from(is_aggregate(expr));

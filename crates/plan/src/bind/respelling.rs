@@ -70,8 +70,8 @@ pub(super) fn before_names(expr: &mut Expr) {
             }
         }
         Expr::Extract { field: ast::DateTimeField::Custom(part), .. } => part.quote_style = None,
-        Expr::Cast { data_type: json @ ast::DataType::JSON, .. } => {
-            *json = ast::DataType::Varchar(None)
+        Expr::Cast { expr: value, data_type: ast::DataType::JSON, .. } => {
+            *expr = terms::call(thence_functions::AS_JSON.into(), [terms::take(value)]);
         }
         Expr::Function(call) if !call.within_group.is_empty() => without_within_group(call),
         _ => {}

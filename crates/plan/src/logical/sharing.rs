@@ -10,7 +10,7 @@ use datafusion_expr::{BinaryExpr, Expr, Filter, LogicalPlan, Operator, lit};
 use datafusion_optimizer::common_subexpr_eliminate::CommonSubexprEliminate;
 use datafusion_optimizer::{OptimizerConfig, OptimizerRule};
 use foldhash::HashMap;
-use thence_functions::{Risk, as_tentative, risk_of_root};
+use thence_functions::{Risk, as_tentative, risk_of_root, text_of};
 
 /// DataFusion's `common_sub_expression_eliminate`, kept from the filters that it could make fail.
 #[derive(Debug, Default)]
@@ -79,7 +79,7 @@ fn with_readable_names(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
         let mut rename = |mut term: Expr| {
             match &mut term {
                 Expr::Alias(alias) if alias.name.starts_with(PREFIX) => {
-                    let readable = format!("({}){}", alias.expr.schema_name(), alias.name);
+                    let readable = format!("({}){}", text_of(&alias.expr), alias.name);
                     names.insert(std::mem::replace(&mut alias.name, readable.clone()), readable);
                 }
                 Expr::Column(column) if let Some(readable) = names.get(&column.name) => {
