@@ -7,6 +7,7 @@ TWO_NUMBERS = (
     "<corr|covar_pop|covar_samp|regr_slope|regr_intercept|regr_count|regr_r2|regr_avgx|regr_avgy"
     "|regr_sxx|regr_syy|regr_sxy>"
 )
+MOVING = "OVER (PARTITION BY g ORDER BY i ROWS 2 PRECEDING)"
 
 AGGREGATES = [
     "<count|min|max|first|last|any_value|list|array_agg|mode>({any})",
@@ -42,10 +43,10 @@ AGGREGATES = [
     "<quantile|quantile_disc>({small}, <0|0.3|0.5|1>)",
     "quantile_disc({flat}, 0.7)",
     "<min|max>(DISTINCT {small})",
-    ("json_group_array({small})", "to_json(list({0}))::VARCHAR"),
+    (f"json_group_array({{small}}) {MOVING}", f"to_json(list({{0}}) {MOVING})::VARCHAR"),
     (
-        "json_group_object('k', {small})",
-        "'{' || string_agg('\"k\":' || coalesce({0}::VARCHAR, 'null')) || '}'",
+        f"json_group_object('k', {{small}}) {MOVING}",
+        f"'{{' || string_agg('\"k\":' || coalesce({{0}}::VARCHAR, 'null')) {MOVING} || '}}'",
     ),
     "<argmax|argmin>({text}, {small})",
     "arbitrary({text})",

@@ -4,6 +4,7 @@ Each of `DIFFERENCES` is keyed by words from its entry in `docs/sql.md`, and a t
 words are not there. `REFUSALS` are the errors that thence may give where DuckDB has an answer.
 """
 
+import json
 import math
 import re
 import statistics
@@ -50,6 +51,13 @@ def within(nanos):
     return is_near
 
 
+def is_same_json(ours, theirs):
+    """Whether two documents differ only in how they spell numbers, with null for NaN."""
+    return isinstance(theirs, str) and json.loads(ours) == json.loads(
+        theirs, parse_constant=lambda _: None
+    )
+
+
 def is_for_its_types(answer):
     return isinstance(answer, Refused) and str(answer).startswith(("Binder", "Not implemented"))
 
@@ -75,7 +83,7 @@ class Allowed:
 EXTENSIONS = [
     r"^\+|^date [-+] u?bigint|^u?bigint \+ date|^date_add\(date, u?bigint|nanos",
     r"^(sum|avg|mean|fmod|gcd|lcm|make_date|make_time|flatten|to_timestamp)\(|'week'",
-    r"^(round|trunc)\(decimal",
+    r"^(round|trunc)\(decimal|^(array|row)_to_json\(",
     r"^(geomean|geometric_mean|wavg|weighted_avg)\(",
     r"^(chr|octet_length|isinf|isfinite|epoch_us|epoch_ns|count_?if|week(ofyear)?|strlen)\(",
     r"ubigint|- time$|, time\)",
@@ -154,6 +162,12 @@ DIFFERENCES = {
     ),
     "the text of a `BLOB`": Allowed("TRY_CAST.text AS BLOB", answers=lambda _, theirs: not theirs),
     "in braces": Allowed("CAST", lambda value: value == "{a,b}"),
+    "but NaN and infinities become `null`": Allowed(
+        r"json.*\b(double|float|decimal)|(doubles?|float|decimal)::JSON", answers=is_same_json
+    ),
+    "is checked only when a function reads it": Allowed(
+        "text::JSON", answers=lambda _, theirs: isinstance(theirs, Refused)
+    ),
     "is UTF-8": NOT_UTF8,
     "A correlation or a slope": Allowed("corr|slope", answers=null_for_nan),
     "a variance or a regression is NaN": Allowed(

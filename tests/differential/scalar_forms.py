@@ -343,6 +343,7 @@ NESTED = [
     (f"{EITHER}_filter({{doubles}}, x -> x > 0.5)", "list_filter({0}, lambda x: x > 0.5)"),
     "[x // 2 FOR x IN {integers}<| IF x > 1>]",
     "({text}).trim().left({count})",
+    "({double}).abs().<floor|ceil>()",
     (f"{EITHER}_first({{integers}}, x -> x > 1)", "list_filter({0}, lambda x: x > 1)[1]"),
     (
         "<|list_|array_>any_match({vector}, x -> x > 1)",

@@ -179,11 +179,11 @@ fn name_for_wildcard(name: &str) -> String {
     format!("{name} of each")
 }
 
-/// Returns the name of the function that gives a list in place of the one called `name`, if that
-/// takes a path and `path` has a wildcard.
+/// If `path` has a wildcard, returns the name of the function that gives a list in place of the one
+/// called `name`. There is such a function only if `name` takes a path.
 pub fn for_wildcard(name: &str, path: &str) -> Option<String> {
     let is_wild = name.starts_with("json_") && has_wildcard(&steps(path).ok()?);
-    Some(name_for_wildcard(name)).filter(|name| is_wild && crate::is_built_in(name))
+    is_wild.then(|| name_for_wildcard(name))
 }
 
 /// Makes a function of the value at a path, which may be left out or be an array's index. With it

@@ -3,15 +3,15 @@
 use std::any::TypeId;
 
 use sqlparser::ast::{
-    Array, Expr, Ident, LambdaFunction, LambdaFunctionParameter, LambdaSyntax, OneOrManyWithParens,
-    UnaryOperator,
+    Array, Expr, Ident, LambdaFunction, LambdaFunctionParameter, LambdaSyntax, ObjectName,
+    OneOrManyWithParens, UnaryOperator,
 };
 use sqlparser::dialect::{Dialect, GenericDialect, Precedence};
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::Token;
 
-use crate::terms;
+use crate::calls::call;
 
 #[derive(Debug)]
 pub struct Thence;
@@ -47,7 +47,7 @@ fn over_items(function: &str, list: Expr, variable: &Ident, body: Expr) -> Expr 
         body: Expr::Nested(body.into()).into(),
         syntax: LambdaSyntax::Arrow,
     };
-    terms::call(Ident::with_span(variable.span, function), [list, Expr::Lambda(lambda)])
+    call(Ident::with_span(variable.span, function), [list, Expr::Lambda(lambda)])
 }
 
 /// Parses what follows the `[` of a list, or of a comprehension: `[item FOR x IN list IF test]`.
@@ -91,10 +91,18 @@ impl Dialect for Thence {
         }
     }
 
-    /// Parses a list, and a minus sign, which binds tighter than `^`, so that `-2 ^ 2` is 4.
+    /// Parses a list, a chained call, and a minus sign, which binds tighter than `^`, so that
+    /// `-2 ^ 2` is 4.
     fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
         if parser.consume_token(&Token::LBracket) {
             return Some(list_or_comprehension(parser));
+        }
+        // After a dot, `trim`, `floor` and the like have no grammar of their own.
+        if parser.get_current_token().token == Token::Period
+            && let [Token::Word(name), Token::LParen] = parser.peek_tokens()
+        {
+            let name = name.into_ident(parser.next_token().span);
+            return Some(parser.parse_function(ObjectName::from(vec![name])));
         }
         let negative = |expr: Expr| Expr::UnaryOp { op: UnaryOperator::Minus, expr: expr.into() };
         parser.consume_token(&Token::Minus).then(|| parser.parse_subexpr(45).map(negative))

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to thence, and its interface may change in any release.
 
+mod calls;
 pub mod clauses;
 mod control;
 mod dialect;

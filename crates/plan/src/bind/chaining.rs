@@ -3,8 +3,6 @@
 use sqlparser::ast::{AccessExpr, Expr, Function, FunctionArg, FunctionArguments, Ident};
 use thence_parser::terms;
 
-use crate::definitions::Definitions;
-
 fn put_first(subject: Expr, call: &mut Function) {
     if let FunctionArguments::List(list) = &mut call.args {
         list.args.insert(0, FunctionArg::Unnamed(subject.into()));
@@ -12,8 +10,9 @@ fn put_first(subject: Expr, call: &mut Function) {
 }
 
 /// Rewrites `expr` as a plain call, if it ends in a chained one. Earlier links are left in its
-/// first argument.
-pub(super) fn unchain(expr: &mut Expr, definitions: &Definitions) {
+/// first argument. `is_chained` says whether a dotted name is a column and then a function, rather
+/// than the name of a function alone.
+pub(super) fn unchain(expr: &mut Expr, is_chained: impl FnOnce(&[Ident], &Ident) -> bool) {
     if let Expr::CompoundFieldAccess { root, access_chain: chain } = expr
         && let Some(last) =
             chain.iter().rposition(|link| matches!(link, AccessExpr::Dot(Expr::Function(_))))
@@ -29,10 +28,11 @@ pub(super) fn unchain(expr: &mut Expr, definitions: &Definitions) {
         }
     } else if let Expr::Function(call) = expr
         && call.name.0.len() > 1
-        && !definitions.has_function(&call.name.to_string().replace('"', "").to_lowercase())
     {
-        let path = call.name.0.drain(..call.name.0.len() - 1);
-        let mut path: Vec<Ident> = path.filter_map(|part| part.as_ident().cloned()).collect();
+        let mut path: Vec<Ident> =
+            call.name.0.iter().filter_map(|part| part.as_ident().cloned()).collect();
+        let Some(name) = path.pop().filter(|name| is_chained(&path, name)) else { return };
+        call.name = name.into();
         let subject = match path.len() {
             1 => Expr::Identifier(path.remove(0)),
             _ => Expr::CompoundIdentifier(path),

@@ -132,7 +132,7 @@ impl VisitorMut for Resolver<'_> {
             return ControlFlow::Break(too_many_operators());
         }
         if self.around.queries == 0 {
-            chaining::unchain(expr, self.definitions);
+            chaining::unchain(expr, |path, name| self.is_chained(path, name));
             respelling::before_names(expr);
         }
         self.around.aggregates += usize::from(is_aggregate(expr));
@@ -186,6 +186,14 @@ fn with_fields(mut column: Expr, fields: &[Ident], span: Span) -> Expr {
 impl Resolver<'_> {
     pub fn resolve(&mut self, expr: &mut Expr) -> Result<()> {
         expr.visit(self).break_value().map_or(Ok(()), Err)
+    }
+
+    /// Whether `path.name(…)` calls `name` on a column. A mistake is blamed on the column only if the
+    /// function is a built-in one.
+    fn is_chained(&mut self, path: &[Ident], name: &Ident) -> bool {
+        let parts: Vec<_> = path.iter().chain([name]).map(|part| fold_name(&part.value)).collect();
+        !self.definitions.has_function(&parts.join("."))
+            && (thence_functions::is_built_in(&parts[path.len()]) || self.column(path).is_ok())
     }
 
     fn term(&mut self, expr: &mut Expr) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The calls of JSON functions whose meaning depends on how their arguments are written.
 
 use sqlparser::ast::{BinaryOperator, Expr, Ident, Spanned, Value, ValueWithSpan};
-use thence_functions::{JSON_ARRAY, JSON_OBJECT, for_wildcard, gives_json};
+use thence_functions::{JSON_ARRAY, JSON_OBJECT, for_wildcard, gives_json, is_built_in};
 use thence_parser::terms;
 
 /// Rewrites `term` if it is such a call. Its names must have been resolved, and its macros expanded.
@@ -60,6 +60,7 @@ fn with_wildcard(term: &Expr) -> Option<Expr> {
     let Expr::Value(ValueWithSpan { value: Value::SingleQuotedString(steps), .. }) = path else {
         return None;
     };
-    let name = Ident::with_span(path.span(), for_wildcard(name, steps)?);
+    let name = for_wildcard(name, steps).filter(|name| is_built_in(name))?;
+    let name = Ident::with_span(path.span(), name);
     Some(terms::call(name, [document.clone(), path.clone()]))
 }
