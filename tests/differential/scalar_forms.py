@@ -342,6 +342,7 @@ NESTED = [
     ),
     (f"{EITHER}_filter({{doubles}}, x -> x > 0.5)", "list_filter({0}, lambda x: x > 0.5)"),
     "[x // 2 FOR x IN {integers}<| IF x > 1>]",
+    "[{integer}, 2,]",
     "({text}).trim().left({count})",
     "({double}).abs().<floor|ceil>()",
     (f"{EITHER}_first({{integers}}, x -> x > 1)", "list_filter({0}, lambda x: x > 1)[1]"),

@@ -52,7 +52,13 @@ fn over_items(function: &str, list: Expr, variable: &Ident, body: Expr) -> Expr 
 
 /// Parses what follows the `[` of a list, or of a comprehension: `[item FOR x IN list IF test]`.
 fn list_or_comprehension(parser: &mut Parser) -> Result<Expr, ParserError> {
-    let mut elem = parser.parse_comma_separated0(Parser::parse_expr, Token::RBracket)?;
+    let mut elem = Vec::new();
+    while parser.peek_token_ref().token != Token::RBracket {
+        elem.push(parser.parse_expr()?);
+        if !parser.consume_token(&Token::Comma) {
+            break;
+        }
+    }
     let expr = if elem.len() == 1 && parser.parse_keyword(Keyword::FOR) {
         let variable = parser.parse_identifier()?;
         parser.expect_keyword(Keyword::IN)?;
