@@ -33,7 +33,7 @@ pub struct Sorted<'a> {
     last_frames: RefCell<Option<(WindowFrame, RowRanges)>>,
 }
 
-pub type RowRanges = Rc<[Range<usize>]>;
+pub type RowRanges = Rc<Vec<Range<usize>>>;
 
 /// Returns the runs of rows that are equal in their first `columns` columns.
 pub fn runs(rows: &RecordBatch, columns: usize) -> Result<Vec<Range<usize>>> {
@@ -50,6 +50,33 @@ pub fn runs(rows: &RecordBatch, columns: usize) -> Result<Vec<Range<usize>>> {
 enum End {
     Start,
     Stop,
+}
+
+/// The direction of a bound from its row, and its distance, which is null if it is unbounded.
+fn signed_offset(bound: &WindowFrameBound) -> (i64, &ScalarValue) {
+    match bound {
+        WindowFrameBound::Preceding(offset) => (-1, offset),
+        WindowFrameBound::CurrentRow => (0, &ScalarValue::UInt64(Some(0))),
+        WindowFrameBound::Following(offset) => (1, offset),
+    }
+}
+
+/// How many rows, or runs of peers, a bound lies after its row.
+fn steps_to(bound: &WindowFrameBound) -> isize {
+    const UNBOUNDED: u64 = 1 << 62;
+    let (sign, offset) = signed_offset(bound);
+    let count = match offset {
+        ScalarValue::UInt64(Some(count)) => UNBOUNDED.min(*count),
+        _ if offset.is_null() => UNBOUNDED,
+        _ => 0,
+    };
+    sign as isize * count as isize
+}
+
+/// The place that is `steps` rows after `edge`, or the nearest within the partition.
+#[inline]
+fn row_edge(edge: usize, steps: isize, partition: &Range<usize>) -> usize {
+    edge.saturating_add_signed(steps).max(partition.start).min(partition.end)
 }
 
 impl<'a> Sorted<'a> {
@@ -145,10 +172,20 @@ impl<'a> Sorted<'a> {
             self.last_frames.replace(Some((frame.clone(), frames.clone())));
             return Ok(frames);
         }
-        let starts = self.edges(frame.units, &frame.start_bound, End::Start, 0)?;
-        let stops = self.edges(frame.units, &frame.end_bound, End::Stop, 0)?;
-        let frames: RowRanges =
-            starts.into_iter().zip(stops).map(|(start, stop)| start..stop.max(start)).collect();
+        let frames: RowRanges = if frame.units == WindowFrameUnits::Rows {
+            let [first, last] = [&frame.start_bound, &frame.end_bound].map(steps_to);
+            let frames = self.for_wanted(|row, partition| {
+                let start = row_edge(row, first, partition);
+                start..row_edge(row + 1, last, partition).max(start)
+            });
+            frames.into()
+        } else {
+            let starts = self.edges(frame.units, &frame.start_bound, End::Start, 0)?;
+            let stops = self.edges(frame.units, &frame.end_bound, End::Stop, 0)?;
+            Rc::new(
+                starts.into_iter().zip(stops).map(|(start, stop)| start..stop.max(start)).collect(),
+            )
+        };
         self.last_frames.replace(Some((frame.clone(), frames.clone())));
         Ok(frames)
     }
@@ -181,30 +218,17 @@ impl<'a> Sorted<'a> {
         end: End,
         slack: i64,
     ) -> Result<Vec<usize>> {
-        let (sign, offset) = match bound {
-            WindowFrameBound::Preceding(offset) => (-1, offset),
-            WindowFrameBound::CurrentRow => (0, &ScalarValue::UInt64(Some(0))),
-            WindowFrameBound::Following(offset) => (1, offset),
-        };
+        let (sign, offset) = signed_offset(bound);
+        if offset.is_null() {
+            return Ok(self.for_wanted(|_, rows| if sign < 0 { rows.start } else { rows.end }));
+        } else if units == WindowFrameUnits::Range && sign != 0 && !self.key().data_type().is_null()
+        {
+            return self.by_value(offset, sign, end, slack);
+        }
         let is_stop = usize::from(end == End::Stop);
-        let steps = match offset {
-            _ if offset.is_null() => {
-                return Ok(self.for_wanted(|_, rows| if sign < 0 { rows.start } else { rows.end }));
-            }
-            _ if units == WindowFrameUnits::Range
-                && sign != 0
-                && !self.key().data_type().is_null() =>
-            {
-                return self.by_value(offset, sign, end, slack);
-            }
-            ScalarValue::UInt64(Some(count)) => sign as isize * (*count).min(1 << 62) as isize,
-            _ => 0,
-        };
+        let steps = steps_to(bound);
         if units == WindowFrameUnits::Rows {
-            let edge = |row: usize, rows: &Range<usize>| {
-                (row + is_stop).saturating_add_signed(steps).clamp(rows.start, rows.end)
-            };
-            return Ok(self.for_wanted(edge));
+            return Ok(self.for_wanted(|row, partition| row_edge(row + is_stop, steps, partition)));
         }
         let mut edges = Vec::with_capacity(self.needed.len());
         for (partition, runs) in self.peers()? {
