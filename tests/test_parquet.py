@@ -97,6 +97,25 @@ def test_a_negative_time_is_not_written_as_49_days(thence):
     assert "epoch(x)" in refusal("SELECT [INTERVAL '-1 hour'] AS i", "-o", "o.parquet")
 
 
+@pytest.mark.parametrize("ending", ["", "rarely repeats", "long"])
+def test_text_in_runs_is_written_whole_with_its_range(thence, ending):
+    runs = [("b", 900), (None, 70), ("", 70), (None, 1), ("é", 70_000), ("e", 1), ("b", 3_000)]
+    texts = [text for text, length in runs for _ in range(length)]
+    texts += {"": [], "rarely repeats": [f"c{n}" for n in range(40_000)], "long": ["d" * 99]}[
+        ending
+    ]
+    pq.write_table(pa.table({"s": texts}), "a.parquet", use_dictionary=False)
+    thence("sql", "SELECT s || '' AS s FROM 'a.parquet'", "-o", "o.parquet")
+    written = pq.ParquetFile("o.parquet")
+    assert written.read()["s"].to_pylist() == texts
+    for group in range(written.num_row_groups):
+        values = written.read_row_group(group)["s"]
+        present = values.drop_null().to_pylist()
+        stored = written.metadata.row_group(group).column(0).statistics
+        assert (stored.min, stored.max) == (min(present), max(present))
+        assert stored.null_count == values.null_count
+
+
 def test_intervals_of_parquet_rs_are_signed(thence):
     duckdb.sql(f"COPY (SELECT to_milliseconds({2**32 - 1_000}) AS i) TO 'a.parquet'")
     rename_writer("a.parquet", b"parquet-rs version 59.0.0")

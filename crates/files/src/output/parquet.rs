@@ -135,7 +135,8 @@ impl ParquetEncoder {
             chunks.push(chunk);
             return Ok(());
         }
-        if let Some(runs) = runs.filter(|_| field.data_type().is_string())
+        let found = runs.is_none().then(|| parquet_text::runs_in(array)).flatten();
+        if let Some(runs) = runs.or(found.as_ref()).filter(|_| field.data_type().is_string())
             && let Some(chunk) = parquet_text::encode(array, runs, first_leaf, self.compression)?
         {
             chunks.push(chunk);

@@ -1,5 +1,5 @@
-//! Parquet chunks of text that is already numbered, as a join's right rows and a dictionary's
-//! entries are. Each value is hashed once, however many rows have it.
+//! Parquet chunks of text that comes in runs or is already numbered, as a join's right rows and a
+//! dictionary's entries are. Each value is hashed once, however many rows have it.
 
 use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
 use foldhash::HashMap;
@@ -13,6 +13,32 @@ use super::{ColumnChunk, Compression};
 
 /// Longer text is left to the library, which knows how to shorten its statistics.
 const MAX_TEXT_BYTES: usize = 64;
+
+/// The first row of each row's run of equal texts. `None` unless the first runs are long, as those of
+/// a sorted key are.
+pub(super) fn runs_in(array: &ArrayRef) -> Option<Runs> {
+    const SAMPLE: usize = 1_024;
+
+    let texts = array.as_string_opt::<i64>()?;
+    // Short texts compare faster in a loop than by a call of `memcmp`.
+    let is_same =
+        |one: &str, other: &str| one.len() == other.len() && one.bytes().eq(other.bytes());
+    let continues = |row: usize| {
+        texts.is_valid(row) == texts.is_valid(row - 1)
+            && is_same(texts.value(row), texts.value(row - 1))
+    };
+    if texts.len() < SAMPLE || (1..SAMPLE).filter(|&row| !continues(row)).count() > SAMPLE / 8 {
+        return None;
+    }
+    let mut head = 0;
+    let heads = (0..texts.len()).map(|row| {
+        if row > 0 && !continues(row) {
+            head = row as u32;
+        }
+        head
+    });
+    Some(Runs::of(&UInt32Array::from_iter_values(heads)))
+}
 
 /// Encodes the rows of `array` that `runs` picks. `None` unless they are short texts that repeat.
 pub(super) fn encode(
