@@ -68,33 +68,22 @@ fn codes(batch: &Batch<'_>, column: usize, max_codes: usize) -> Result<(Vec<u32>
         });
         Ok((codes, count + 1))
     };
-    match &batch.columns[column] {
-        BatchColumn::Matched(matched_rows, matched_column, row_indices)
-            if matched_rows.arrays()[*matched_column].len() <= max_codes =>
-        {
-            return with_nulls(
-                row_indices.values().to_vec(),
-                matched_rows.arrays()[*matched_column].len(),
-                row_indices.nulls().cloned(),
-            );
-        }
-        BatchColumn::Array(array) if is_whole(array.data_type()) => {
-            let numbers = cast(array, &DataType::Int64)?;
-            let numbers = numbers.as_primitive::<Int64Type>();
-            if let Some((min, max)) = arrow::compute::min(numbers)
-                .zip(arrow::compute::max(numbers))
-                .filter(|bounds| bounds.1.abs_diff(bounds.0) < max_codes as u64)
-            {
-                let codes =
-                    numbers.values().iter().map(|number| number.wrapping_sub(min) as u32).collect();
-                return with_nulls(codes, (max - min) as usize + 1, numbers.nulls().cloned());
-            }
-        }
-        _ => {}
+    if let BatchColumn::Matched(matched_rows, matched_column, row_indices) = &batch.columns[column]
+        && let count = matched_rows.arrays()[*matched_column].len()
+        && count <= max_codes
+    {
+        return with_nulls(row_indices.values().to_vec(), count, row_indices.nulls().cloned());
     }
     let keys = KeyColumns { columns: vec![column], nulls_match: vec![false] }.read(batch)?;
     if let Some(entries) = keys.shared_entries().filter(|_| keys.entry_count() <= max_codes) {
         return with_nulls(entries.values().to_vec(), keys.entry_count(), entries.nulls().cloned());
+    }
+    if let Some(numbers) = keys.as_integers()
+        && let Some((min, max)) = arrow::compute::min(numbers).zip(arrow::compute::max(numbers))
+        && max.abs_diff(min) < max_codes as u64
+    {
+        let codes = numbers.values().iter().map(|number| number.wrapping_sub(min) as u32).collect();
+        return with_nulls(codes, (max - min) as usize + 1, numbers.nulls().cloned());
     }
     let mut table = KeyTable::default();
     let mut codes = table.intern(&keys);

@@ -177,6 +177,14 @@ impl Keys {
         self.codes.as_ref().map_or(Ok(entries.clone()), |codes| take(&entries, codes, None))
     }
 
+    /// Each row's key, if the keys are plain integers.
+    pub fn as_integers(&self) -> Option<&Int64Array> {
+        match (&self.entries, &self.codes) {
+            (KeyEntries::Integers(values), None) => Some(values),
+            _ => None,
+        }
+    }
+
     pub fn filter(&self, keep: &BooleanArray) -> Result<Self, ArrowError> {
         self.select(|array| filter(array, keep))
     }
