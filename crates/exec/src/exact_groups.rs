@@ -11,7 +11,7 @@ use datafusion_common::{Result, ScalarValue, internal_err, not_impl_err};
 use datafusion_expr::{Accumulator, EmitTo, GroupsAccumulator};
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use thence_functions::{PARTIAL_SUM, SUM_OF_PARTIALS};
-use thence_kernels::exact::GroupSums;
+use thence_kernels::exact::{BinnedSums, GroupSums};
 
 use crate::moments;
 
@@ -153,10 +153,14 @@ impl GroupsAccumulator for ExactGroups {
         self.counts.resize(count, 0);
         let (first, rest) = self.sums.split_first_mut().expect("there is a sum");
         let counts = &mut self.counts[..];
-        each(groups, counted, |row, group| {
-            counts[group] += 1;
-            first.add(group, ys[row]);
-        });
+        each(groups, counted, |_, group| counts[group] += 1);
+        match (BinnedSums::new(first, ys, count), counted) {
+            (Some(bins), None) => bins.add_all(groups.iter().copied().zip(ys.iter().copied())),
+            (Some(bins), Some(counted)) => {
+                bins.add_all(counted.valid_indices().map(|row| (groups[row], ys[row])));
+            }
+            (None, _) => each(groups, counted, |row, group| first.add(group, ys[row])),
+        }
         let mut add_products = |sum: usize, ones: &[f64], others: &[f64]| {
             let sums = &mut rest[sum - 1];
             each(groups, counted, |row, group| sums.add_pair(group, ones[row], others[row]));

@@ -4,11 +4,13 @@
 //! 128 bits. A result is rounded once, at the end. Prices and whole numbers need one place, so their
 //! sum costs no more than that of integers. NaNs and infinities are counted, in places of their own.
 
+mod binned;
 mod groups;
 mod packed;
 
 use num_bigint::{BigInt, Sign};
 
+pub use self::binned::BinnedSums;
 pub use self::groups::GroupSums;
 pub use self::packed::PackedSum;
 
