@@ -44,7 +44,7 @@ fn direct(values: &ArrayRef) -> Result<Option<Ordinals>> {
         float if float.is_floating() => {
             let floats = canonical(&exactly(values, &DataType::Float64)?);
             let floats = floats.as_primitive::<Float64Type>().values().iter();
-            floats.map(|float| thence_index::float_rank(float.to_bits() as i64)).collect()
+            floats.copied().map(thence_kernels::ordinal_of_float).collect()
         }
         whole if whole.is_integer() || matches!(whole, Date32 | DataType::Boolean) => {
             exactly(values, &Int64)?.as_primitive::<Int64Type>().values().clone()

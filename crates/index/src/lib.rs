@@ -24,7 +24,7 @@ pub use postings::Postings;
 pub use roaring::RoaringBitmap;
 pub use set::{Bounds, Set, Test};
 pub use star::{Records, StarTree};
-pub use value::{Cells, Value, float_rank};
+pub use value::{Cells, Value};
 pub use wire::{Built, IndexBody};
 
 /// The number of rows in a page of a segment, which is the smallest unit that can be decoded alone.

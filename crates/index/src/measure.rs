@@ -14,7 +14,6 @@ use serde::{Deserialize, Serialize};
 use thence_error::Result;
 use thence_kernels::exact::PackedSum;
 
-use crate::value::float_rank;
 use crate::{Cells, Value};
 
 /// An aggregate function whose state fits in one cell.
@@ -153,7 +152,8 @@ impl Fold {
             let floats = floats.as_primitive::<Float64Type>();
             // Every NaN is the greatest, as in a sort.
             let rank = |float: f64| {
-                float_rank(if float.is_nan() { f64::NAN } else { float }.to_bits() as i64).into()
+                thence_kernels::ordinal_of_float(if float.is_nan() { f64::NAN } else { float })
+                    .into()
             };
             match self {
                 Self::FloatSum => each(cells, groups, floats, add_float),

@@ -60,8 +60,7 @@ impl Set {
 
     /// Returns this set of floats with every NaN in it or none, whatever their bits.
     pub fn with_one_nan(&self) -> Self {
-        let value =
-            |float: f64| Value::Whole(crate::value::float_rank(float.to_bits() as i64).into());
+        let value = |float: f64| Value::Whole(thence_kernels::ordinal_of_float(float).into());
         let nans = Self::of([
             Value::LEAST..value(f64::NEG_INFINITY),
             value(f64::INFINITY).next()..Value::Null,

@@ -10,23 +10,18 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type, UInt64Type};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use thence_error::Result;
+use thence_kernels::{float_of_ordinal, ordinal_of_float};
 use twox_hash::XxHash64;
 
 /// A value as the indexes see it. A column has `Whole` values or `Bytes` values, never both.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Value {
-    /// A whole number, a count of ticks, a decimal's digits, or a float's [rank](float_rank).
+    /// A whole number, a count of ticks, a decimal's digits, or a float's [ordinal](ordinal_of_float).
     Whole(i128),
     Bytes(Box<[u8]>),
     Null,
     /// Sorts after every other value, to end a range.
     End,
-}
-
-/// Maps a float's bits to its *rank*, an integer that sorts as the float does, except that the two
-/// zeros differ. The function is its own inverse.
-pub fn float_rank(bits: i64) -> i64 {
-    bits ^ (((bits >> 63) as u64) >> 1) as i64
 }
 
 fn of_bytes(bytes: Option<&[u8]>) -> u64 {
@@ -70,9 +65,7 @@ impl Value {
                 wholes.map(|whole| whole.map(|whole| whole as u64)).collect::<UInt64Array>(),
             ),
             _ if to.is_floating() => Arc::new(
-                narrow()
-                    .map(|rank| Some(f64::from_bits(float_rank(rank?) as u64)))
-                    .collect::<Float64Array>(),
+                narrow().map(|rank| Some(float_of_ordinal(rank?))).collect::<Float64Array>(),
             ),
             _ if has_bytes(to) => {
                 let bytes = values
@@ -125,11 +118,7 @@ impl Cells {
             DataType::Time32(_) => return Self::of(&cast(array, &DataType::Int32)?),
             data_type if data_type.is_floating() => {
                 let floats = cast(array, &DataType::Float64)?;
-                Self::Narrow(
-                    floats
-                        .as_primitive::<Float64Type>()
-                        .unary(|float| float_rank(float.to_bits() as i64)),
-                )
+                Self::Narrow(floats.as_primitive::<Float64Type>().unary(ordinal_of_float))
             }
             data_type if has_bytes(data_type) => {
                 Self::Bytes(cast(array, &DataType::LargeBinary)?.as_binary().clone())

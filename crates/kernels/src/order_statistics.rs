@@ -21,7 +21,8 @@ fn ordinal(bits: i64) -> i64 {
     bits ^ ((bits >> 63) as u64 >> 1) as i64
 }
 
-/// A number that sorts as the float does in the floats' total order.
+/// A number that sorts as the float does in the floats' total order, in which the two zeros differ.
+/// Stored indexes hold these numbers.
 #[inline]
 pub fn ordinal_of_float(value: f64) -> i64 {
     ordinal(value.to_bits() as i64)

@@ -298,8 +298,7 @@ struct Measured {
 
 /// Maps a float to an integer of the same order, in which NaN is last.
 fn rank(float: f64) -> i128 {
-    let bits = if float.is_nan() { f64::NAN } else { float + 0.0 }.to_bits() as i64;
-    thence_index::float_rank(bits).into()
+    thence_kernels::ordinal_of_float(if float.is_nan() { f64::NAN } else { float + 0.0 }).into()
 }
 
 fn measured(key: &ArrayRef, offset: &ScalarValue, sign: i64) -> Result<Measured> {
